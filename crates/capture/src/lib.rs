@@ -1,0 +1,1 @@
+//! Reads, decodes and diagnoses captures of RoCE and veRoCE traffic.

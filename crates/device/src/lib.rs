@@ -1,0 +1,1 @@
+//! A software RDMA device with a safe verbs API, over ordinary Ethernet.

@@ -1,0 +1,1 @@
+//! The RoCE and veRoCE transport, with no clock, socket or thread.

@@ -1,0 +1,1 @@
+//! A packet-level fabric simulator whose hosts run the veroce transport.

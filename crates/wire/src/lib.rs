@@ -1,0 +1,30 @@
+//! The headers, opcodes and ICRC of RoCEv1, RoCEv2 and veRoCE.
+//!
+//! Nothing here has state. [`Header::parse`] and [`Header::encode`] are inverses, and both follow the
+//! one table in [`Opcode::layout`].
+
+#![forbid(unsafe_code)]
+
+pub mod assumed;
+pub mod cm;
+mod envelope;
+mod extension;
+mod header;
+pub mod icrc;
+mod opcode;
+mod sequence;
+
+pub use envelope::{Ecn, Envelope, Protocol, TrafficClass};
+pub use extension::{Aeth, AtomicEth, Deth, Nak, Reth, RttEth, SackEth, Syndrome};
+pub use header::{Bth, Header, Packet, ParseError};
+pub use opcode::{Kind, Layout, Opcode, Position, Service};
+pub use sequence::{Msn, Psn, Qpn, RqMsn};
+
+/// The Ethernet type of RoCEv1.
+pub const ROCEV1_ETHERTYPE: u16 = 0x8915;
+/// The UDP destination port of RoCEv2.
+pub const ROCEV2_PORT: u16 = 4791;
+/// The UDP destination port of veRoCE.
+pub const VEROCE_PORT: u16 = 4794;
+/// The default partition, with full membership.
+pub const DEFAULT_PKEY: u16 = 0xFFFF;
