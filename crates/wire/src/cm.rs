@@ -1,1 +1,0 @@
-//! Connection management messages.
