@@ -1,0 +1,4 @@
+//! libibverbs: the `ibv_*` functions.
+
+mod absent;
+mod names;

@@ -1,0 +1,1 @@
+//! librdmacm: the `rdma_*` functions.
