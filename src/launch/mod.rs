@@ -1,10 +1,81 @@
-//! The `launch` commands.
+//! `veroce run` and `veroce env`: put the verbs library in place for a program that knows nothing of it.
+
+mod environment;
+mod library;
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{self, ExitCode};
+
+use environment::{Environment, Format};
+
+/// The statuses with which a shell reports a command that it could not start.
+const NOT_EXECUTABLE: u8 = 126;
+const NOT_FOUND: u8 = 127;
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Run an unmodified RDMA program on veroce
+    ///
+    /// This process becomes the program, so its exit status, signals and children behave as usual.
+    #[command(after_help = "Example:\n  veroce run -- ib_write_bw &\n  veroce run -- ib_write_bw localhost")]
+    Run {
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
+        command: Vec<OsString>,
+        #[command(flatten)]
+        setup: Setup,
+    },
+    /// Print the environment that `veroce run` would give a program
+    #[command(after_help = "Example:\n  eval \"$(veroce env)\"")]
+    Env {
+        /// Who reads the output
+        #[arg(long, value_enum, default_value_t)]
+        format: Format,
+        #[command(flatten)]
+        setup: Setup,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Setup {
+    /// Unpack the verbs library here, not in the user's cache
+    #[arg(long, value_name = "DIR", value_hint = clap::ValueHint::DirPath)]
+    library_dir: Option<PathBuf>,
+}
+
+impl Setup {
+    fn environment(&self) -> anyhow::Result<Environment> {
+        let directory = match &self.library_dir {
+            Some(directory) => library::unpack_into(directory)?,
+            None => library::unpack()?,
+        };
+        Ok(Environment::new(&directory, Vec::new()))
+    }
+}
 
 impl Command {
-    pub fn run(self) -> anyhow::Result<std::process::ExitCode> {
-        match self {}
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Run { command, setup } => Ok(become_program(&command, &setup.environment()?)),
+            Self::Env { format, setup } => {
+                io::stdout().write_all(setup.environment()?.render(format)?.as_bytes())?;
+                Ok(ExitCode::SUCCESS)
+            }
+        }
     }
+}
+
+/// Returns only if the program cannot be started.
+fn become_program(command: &[OsString], environment: &Environment) -> ExitCode {
+    let (program, arguments) = command.split_first().expect("clap requires a command");
+    let error = process::Command::new(program).args(arguments).envs(environment.variables()).exec();
+    eprintln!("error: cannot run {}: {error}", program.display());
+    if error.kind() != ErrorKind::NotFound {
+        return NOT_EXECUTABLE.into();
+    }
+    eprintln!("help: check that it is installed and on PATH; a program in this directory is ./NAME");
+    NOT_FOUND.into()
 }

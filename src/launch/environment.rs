@@ -1,0 +1,84 @@
+//! The variables that make a program use veroce, and their spellings for shells and other launchers.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::Context;
+
+use super::library::SONAME;
+
+/// Middleware passes over a device that it has never heard of. The user's own values are kept.
+const MIDDLEWARE_DEFAULTS: [(&str, &str); 6] = [
+    // Without shared memory and TCP, which UCX would otherwise choose in veroce's place.
+    ("UCX_TLS", "rc_verbs,ud_verbs,self"),
+    ("OMPI_MCA_pml", "ucx"),
+    ("OMPI_MCA_osc", "ucx"),
+    ("OMPI_MCA_opal_common_ucx_tls", "any"),
+    ("OMPI_MCA_opal_common_ucx_devices", "any"),
+    ("OMPI_MCA_btl", "self"),
+];
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+pub enum Format {
+    /// `export` commands for a POSIX shell
+    #[default]
+    Shell,
+    /// ENV instructions
+    Dockerfile,
+    /// NAME=VALUE lines with no quoting, for `env`, `docker run --env-file` and the like
+    Plain,
+}
+
+pub struct Environment(Vec<(String, OsString)>);
+
+impl Environment {
+    pub fn new(library_directory: &Path, settings: Vec<(String, OsString)>) -> Self {
+        let mut variables = vec![
+            // The search path serves linked programs and `dlopen`; the preload serves /sys and /dev.
+            put_first("LD_LIBRARY_PATH", library_directory),
+            put_first("LD_PRELOAD", &library_directory.join(SONAME)),
+        ];
+        variables.extend(settings);
+        variables.extend(
+            MIDDLEWARE_DEFAULTS
+                .map(|(name, default)| (name.to_owned(), env::var_os(name).unwrap_or(default.into()))),
+        );
+        Self(variables)
+    }
+
+    pub fn variables(&self) -> impl Iterator<Item = (&str, &OsStr)> {
+        self.0.iter().map(|(name, value)| (name.as_str(), value.as_os_str()))
+    }
+
+    pub fn render(&self, format: Format) -> anyhow::Result<String> {
+        let line = |(name, value): (&str, &OsStr)| {
+            let value = value.to_str().filter(|value| !value.contains('\n')).with_context(|| {
+                format!("{name} would be {value:?}, which is not one line of UTF-8\nhelp: use `veroce run`")
+            })?;
+            Ok(match format {
+                Format::Shell => format!("export {name}='{}'\n", value.replace('\'', r"'\''")),
+                Format::Dockerfile => {
+                    let escaped = value.replace('\\', r"\\").replace('"', "\\\"").replace('$', r"\$");
+                    format!("ENV {name}=\"{escaped}\"\n")
+                }
+                Format::Plain => format!("{name}={value}\n"),
+            })
+        };
+        self.variables().map(line).collect()
+    }
+}
+
+/// Puts `entry` at the front of the list in the variable `name`, once.
+fn put_first(name: &str, entry: &Path) -> (String, OsString) {
+    let mut list = entry.as_os_str().to_owned();
+    if let Some(old) = env::var_os(name).filter(|old| !old.is_empty()) {
+        for other in old.as_bytes().split(|&byte| byte == b':').map(OsStr::from_bytes) {
+            if other != entry {
+                list.extend([OsStr::new(":"), other]);
+            }
+        }
+    }
+    (name.to_owned(), list)
+}
