@@ -6,6 +6,8 @@ mod doctor;
 mod launch;
 mod manage;
 mod manual;
+#[allow(dead_code)]
+mod options;
 mod sim;
 mod soak;
 

@@ -1,1 +1,3 @@
 //! A software RDMA device with a safe verbs API, over ordinary Ethernet.
+
+pub mod settings;

@@ -1,1 +1,33 @@
 //! The RoCE and veRoCE transport, with no clock, socket or thread.
+//!
+//! A QP is given packets and the time, and gives back packets, completions and its next deadline. It reaches
+//! memory and the wire through [`Host`], so the same code runs on sockets and in the simulator.
+
+#![forbid(unsafe_code)]
+#![allow(dead_code)]
+
+mod attributes;
+
+pub mod congestion;
+mod counters;
+mod failure;
+mod host;
+mod settings;
+mod time;
+pub mod units;
+mod work;
+
+pub use attributes::{
+    AttributeSet, MAX_READS, MAX_SGES, ModifyError, Mtu, Peering, QpAttributes, QpSpec, QpState, Route,
+};
+pub use counters::Counters;
+pub use failure::{Failure, Fault, Violation};
+pub use host::{Atomic, Event, Host, Incoming, Memory, Outgoing, Payload, Place, Pool};
+pub use settings::{
+    Datapath, EcnEcho, Impairment, Key, Ordering, PathMode, Platform, SettingError, Settings, nearest,
+};
+pub use time::Instant;
+pub use work::{
+    Access, Bind, Completed, Completion, Data, DatagramSource, Destination, MAX_MESSAGE, Operation,
+    PostError, ReceiveRequest, Remote, SendRequest, Sge, Status,
+};

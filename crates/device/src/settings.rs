@@ -1,0 +1,178 @@
+//! Reads [`Settings`] from a TOML file and from `VEROCE_*` variables.
+
+use std::path::{Path, PathBuf};
+
+use toml::de::{DeTable, DeValue};
+use veroce_proto::{SettingError, Settings};
+
+/// The variable that names a settings file.
+pub const FILE_VARIABLE: &str = "VEROCE_SETTINGS";
+/// The settings file format that this release writes and the newest that it reads.
+const FORMAT_VERSION: &str = "1";
+const PREFIX: &str = "VEROCE_";
+/// Variables that start so belong to the project's tests and tools, and are not settings.
+const NOT_SETTINGS: &str = "VEROCE_TEST_";
+
+/// Settings that cannot be used, and where they stand.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{place}: {problem}")]
+pub struct LoadError {
+    place: String,
+    problem: String,
+}
+
+/// The defaults, overridden by `file` (or else the one that `VEROCE_SETTINGS` names), then by the environment.
+pub fn load(file: Option<&Path>) -> Result<Settings, LoadError> {
+    let mut settings = Settings::default();
+    let named = std::env::var_os(FILE_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
+    if let Some(path) = file.or(named.as_deref()) {
+        let name = path.display().to_string();
+        let bytes = std::fs::read(path).map_err(|error| LoadError {
+            place: name.clone(),
+            problem: format!("cannot read the settings file: {error}"),
+        })?;
+        apply_toml(&mut settings, &name, &decode(&bytes))?;
+    }
+    let variables = std::env::vars_os()
+        .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()));
+    apply_variables(&mut settings, variables)?;
+    Ok(settings)
+}
+
+/// Text as editors save it: UTF-8, or UTF-16 with a byte-order mark, with any line ends.
+fn decode(bytes: &[u8]) -> String {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(
+            &bytes.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect::<Vec<_>>(),
+        )
+    };
+    let text = match bytes {
+        [0xFF, 0xFE, ..] => utf16(u16::from_le_bytes),
+        [0xFE, 0xFF, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    };
+    text.trim_start_matches('\u{FEFF}').replace("\r\n", "\n").replace('\r', "\n").replace('\u{A0}', " ")
+}
+
+/// Applies the text of a settings file. `name` is for errors.
+pub fn apply_toml(settings: &mut Settings, name: &str, text: &str) -> Result<(), LoadError> {
+    let error = |offset: usize, problem: String| {
+        let line = 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
+        LoadError { place: format!("{name}, line {line}"), problem }
+    };
+    let table = DeTable::parse(text).map_err(|fault| {
+        let problem = format!("this is not TOML: {}; write each setting as key = \"value\"", fault.message());
+        error(fault.span().map_or(0, |span| span.start), problem)
+    })?;
+    for (key, value) in table.get_ref() {
+        let (at, key) = (key.span().start, key.get_ref());
+        let separator = if key.to_lowercase().ends_with("dscp") { ";" } else { "," };
+        let value = spell(value.get_ref(), separator);
+        if !key.eq_ignore_ascii_case("version") {
+            settings.set(key, &value).map_err(|problem| error(at, problem.to_string()))?;
+        } else if value != FORMAT_VERSION {
+            return Err(error(
+                at,
+                format!("this veroce reads format version {FORMAT_VERSION}, not {value}; upgrade it"),
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// A TOML value as a flag would have it: an array is a list, and a table a list of `name=value`.
+fn spell(value: &DeValue<'_>, separator: &str) -> String {
+    let parts: Vec<String> = match value {
+        DeValue::String(text) => return text.to_string(),
+        DeValue::Integer(number) => {
+            return i128::from_str_radix(number.as_str(), number.radix())
+                .map_or_else(|_| number.to_string(), |n| n.to_string());
+        }
+        DeValue::Float(number) => return number.to_string(),
+        DeValue::Boolean(switch) => return switch.to_string(),
+        DeValue::Datetime(time) => return time.to_string(),
+        DeValue::Array(items) => items.iter().map(|item| spell(item.get_ref(), ",")).collect(),
+        DeValue::Table(table) => table
+            .iter()
+            .map(|(name, item)| format!("{}={}", name.get_ref(), spell(item.get_ref(), ",")))
+            .collect(),
+    };
+    parts.join(separator)
+}
+
+fn apply_variables(
+    settings: &mut Settings,
+    variables: impl Iterator<Item = (String, String)>,
+) -> Result<(), LoadError> {
+    for (variable, value) in variables {
+        let Some(name) = variable.strip_prefix(PREFIX) else { continue };
+        // An empty variable is how a shell or a Dockerfile unsets one.
+        if variable == FILE_VARIABLE || variable.starts_with(NOT_SETTINGS) || value.is_empty() {
+            continue;
+        }
+        let problem = match settings.set(name, &value) {
+            Ok(()) => continue,
+            Err(SettingError::Unknown { .. }) => {
+                let mut valid: Vec<_> = Settings::keys().iter().map(|key| key.variable()).collect();
+                valid.push(FILE_VARIABLE.to_owned());
+                let nearest = veroce_proto::nearest(name, valid.iter().map(|valid| &valid[PREFIX.len()..]));
+                format!("there is no such setting; did you mean {PREFIX}{}?", nearest.unwrap_or_default())
+            }
+            Err(error) => error.to_string(),
+        };
+        return Err(LoadError { place: variable, problem });
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn from_file(bytes: &[u8]) -> Result<Settings, String> {
+        let mut settings = Settings::default();
+        apply_toml(&mut settings, "v.toml", &decode(bytes))
+            .map(|()| settings)
+            .map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_file_means_the_same_however_it_was_saved() {
+        let text = "version = 1\npaths = 0x8\npath_weights = [3, 1]\n[impair]\nloss = \"2%\"\n[cc-by-dscp]\n26 = \"dcqcn\"\n8 = \"none\"\n";
+        let settings = from_file(text.as_bytes()).unwrap();
+        assert_eq!(
+            (settings.paths, &settings.path_weights[..], settings.impair.loss),
+            (8, &[3, 1][..], 0.02)
+        );
+        assert_eq!([26, 8, 24].map(|dscp| settings.cc_for(dscp).name()), ["dcqcn", "none", "window"]);
+        let windows = format!("\u{FEFF}{}", text.replace('\n', "\r\n"));
+        let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(from_file(windows.as_bytes()).unwrap(), settings);
+        assert_eq!(from_file(&utf16).unwrap(), settings);
+    }
+
+    #[test]
+    fn a_mistake_in_a_file_is_given_its_line() {
+        assert_eq!(
+            from_file(b"\npath = 8").unwrap_err(),
+            "v.toml, line 2: there is no setting `path`; did you mean `paths`?"
+        );
+        assert!(
+            from_file(b"\n\nprotocol = rocev2").unwrap_err().starts_with("v.toml, line 3: this is not TOML")
+        );
+        assert!(from_file(b"version = 2").unwrap_err().ends_with("not 2; upgrade it"));
+    }
+
+    #[test]
+    fn a_misspelt_variable_is_given_its_nearest() {
+        let variables = [("HOME", "/"), ("VEROCE_PATH_MODE", ""), ("VEROCE_PROTOCL", "rocev2")];
+        let error = apply_variables(
+            &mut Settings::default(),
+            variables.into_iter().map(|(k, v)| (k.into(), v.into())),
+        );
+        assert_eq!(
+            error.unwrap_err().to_string(),
+            "VEROCE_PROTOCL: there is no such setting; did you mean VEROCE_PROTOCOL?"
+        );
+    }
+}

@@ -1,0 +1,19 @@
+//! Flexible congestion control: signals, paths, and the algorithms that `--cc` chooses among.
+//!
+//! To add an algorithm, copy `aimd.rs`, implement [`Algorithm`], and list its [`Definition`] below. It then
+//! runs on sockets and in the simulator alike. One that lives outside this crate goes into the settings
+//! through [`Choice::new`].
+
+mod aimd;
+mod algorithm;
+mod dcqcn;
+mod none;
+mod window;
+
+pub use algorithm::{
+    Ack, Algorithm, Build, Choice, Definition, Environment, Limit, Loss, LossCause, Parameters,
+};
+
+/// The first is the default.
+static ALGORITHMS: &[&Definition] =
+    &[&window::DEFINITION, &dcqcn::DEFINITION, &aimd::DEFINITION, &none::DEFINITION];

@@ -1,0 +1,242 @@
+//! The default algorithm: a window driven by delay, ECN and loss.
+//!
+//! It decides once a round trip. While the queue that it meets is under a target it grows; over the
+//! target it shrinks in proportion to the excess, as Swift does; and it shrinks by the share of
+//! packets that are marked, as DCTCP does. Loss with no queue behind it is taken for noise.
+//!
+//! A loss-driven flow such as TCP would starve a rule like that, so a flow may always keep a *share* of
+//! bytes in the queue, however long the queue is. The share falls with congestive loss and grows slowly,
+//! which is what keeps many flows out of a shallow buffer.
+
+use std::time::Duration;
+
+use super::{Ack, Algorithm, Definition, Environment, Limit, Loss, LossCause, Parameters};
+use crate::time::Nanos;
+use crate::units::{Rate, parse_duration, parse_size};
+use crate::{EcnEcho, Instant};
+
+pub(super) static DEFINITION: Definition = Definition { name: "window", echo: EcnEcho::Becn, build };
+
+/// The least that a round's cut leaves.
+const MAX_CUT: f64 = 0.5;
+/// How much of the excess delay a cut removes.
+const DELAY_GAIN: f64 = 0.8;
+/// What congestive loss leaves of the window and of the share.
+const LOSS_KEEP: f64 = 0.7;
+/// The share of a round's bytes whose loss is congestion, even with no queue to show for it.
+const HEAVY_LOSS: f64 = 0.25;
+/// The weight of one round in the running share of marked bytes.
+const MARK_GAIN: f64 = 0.25;
+/// The rounds with no sign of congestion after which the window grows by a share of itself.
+const CALM_ROUNDS: u32 = 4;
+/// The least window, in packets. Under one packet, the window is a pace.
+const MIN_PACKETS: f64 = 1.0 / 32.0;
+/// How long the least round trip is trusted, so that a longer route is not taken for a queue for ever.
+const BASE_RTT_LIFE: Nanos = Nanos(10_000_000_000);
+
+fn build(given: &mut Parameters<'_>, environment: &Environment) -> Result<Box<dyn Algorithm>, String> {
+    let platform = &environment.platform;
+    let packet = f64::from(environment.mtu.bytes());
+    let contexts = f64::from(environment.contexts);
+    let bdp = platform.base_rtt.map(|rtt| platform.line_rate.bytes_in(rtt));
+    let (target, share) = match platform.base_rtt {
+        Some(rtt) => (rtt * 3 / 4, 0),
+        None => (Duration::from_micros(700), 160 << 10),
+    };
+    let target = given.get("target", target, parse_duration)?;
+    let max_share = given.get("share", share, parse_size)? as f64 / contexts;
+    let initial =
+        given.get("initial", bdp.map_or(64 << 10, |bdp| bdp * 5 / 4), parse_size)? as f64 / contexts;
+    let max = given.get("max", bdp.map_or(u64::MAX, |bdp| (bdp * 2).max(16 << 10)), parse_size)? as f64;
+    Ok(Box::new(Window {
+        packet,
+        target: Nanos::from(target).0.max(1) as f64,
+        max_share,
+        max: max.max(packet),
+        receive_capacity: platform.receive_capacity.map_or(f64::MAX, |bytes| bytes as f64 / contexts),
+        window: initial.max(packet),
+        share: max_share,
+        starting: bdp.is_none(),
+        calm_rounds: 0,
+        marked: 0.0,
+        rtt: platform.base_rtt.map_or(0.0, |rtt| rtt.as_nanos() as f64),
+        base_rtt: [Nanos(u64::MAX); 2],
+        base_rtt_since: Instant::ZERO,
+        loss_ceiling: f64::MAX,
+        last_loss_cut: Instant::ZERO,
+        round: Round::default(),
+    }))
+}
+
+/// Sizes are in bytes, and times in nanoseconds.
+#[derive(Debug)]
+struct Window {
+    packet: f64,
+    target: f64,
+    max_share: f64,
+    max: f64,
+    receive_capacity: f64,
+    window: f64,
+    share: f64,
+    /// No congestion has been met yet, so the window doubles each round.
+    starting: bool,
+    calm_rounds: u32,
+    /// The running share of bytes that were marked.
+    marked: f64,
+    /// The last round's mean round trip.
+    rtt: f64,
+    /// The least round trip of this period and of the last.
+    base_rtt: [Nanos; 2],
+    base_rtt_since: Instant,
+    /// The window at the last congestive loss. Growth is careful near it.
+    loss_ceiling: f64,
+    last_loss_cut: Instant,
+    round: Round,
+}
+
+/// What one round trip has shown.
+#[derive(Debug, Default)]
+struct Round {
+    start: Instant,
+    acked: f64,
+    marked: f64,
+    lost: f64,
+    cnps: u32,
+    rtt_sum: f64,
+    rtt_weight: f64,
+    most_in_flight: f64,
+}
+
+impl Window {
+    fn base_rtt(&self) -> f64 {
+        self.base_rtt[0].min(self.base_rtt[1]).0 as f64
+    }
+
+    fn queue_delay(&self) -> f64 {
+        (self.rtt - self.base_rtt()).max(0.0)
+    }
+
+    /// The queueing delay that we put up with: a long path is allowed a longer queue.
+    fn target(&self) -> f64 {
+        self.target.max(self.base_rtt().min(self.rtt) / 4.0)
+    }
+
+    fn measure(&mut self, now: Instant, rtt: Nanos, bytes: f64) {
+        if now.since(self.base_rtt_since) > BASE_RTT_LIFE {
+            (self.base_rtt, self.base_rtt_since) = ([rtt, self.base_rtt[0]], now);
+        }
+        self.base_rtt[0] = self.base_rtt[0].min(rtt);
+        self.round.rtt_sum += rtt.0 as f64 * bytes;
+        self.round.rtt_weight += bytes;
+    }
+
+    fn end_round(&mut self, now: Instant) {
+        let round = std::mem::replace(&mut self.round, Round { start: now, ..Round::default() });
+        if round.rtt_weight > 0.0 {
+            self.rtt = round.rtt_sum / round.rtt_weight;
+        }
+        // A CNP stands for all the marks since the one before it.
+        let marked = if round.cnps > 0 { 1.0 } else { round.marked / round.acked };
+        self.marked += MARK_GAIN * (marked - self.marked);
+        self.share = (self.share + self.careful_step()).min(self.max_share);
+
+        let (delay, target) = (self.queue_delay(), self.target());
+        let rtt = self.rtt.max(1.0);
+        let allowed = target.max(self.share * rtt / self.window);
+        let for_delay = 1.0 - DELAY_GAIN * (delay - allowed).max(0.0) / rtt;
+        let for_marks = if marked > 0.0 { 1.0 - self.marked / 2.0 } else { 1.0 };
+        let keep = for_delay.min(for_marks).max(MAX_CUT);
+        let is_used = 2.0 * round.most_in_flight >= self.window;
+        if keep < 1.0 {
+            (self.starting, self.calm_rounds) = (false, 0);
+            self.window = self.window.min(2.0 * round.most_in_flight) * keep;
+        }
+        if is_used && round.lost < HEAVY_LOSS * (round.acked + round.lost) {
+            self.window += self.growth(delay / target, keep < 1.0);
+        }
+        let bdp = round.acked.min(self.window) * self.base_rtt().min(rtt) / rtt;
+        self.set(self.window.min(self.receive_capacity.max(2.0 * bdp)));
+    }
+
+    /// Growth that is slow enough to be safe in a full buffer. It favours small windows, which makes flows converge.
+    fn careful_step(&self) -> f64 {
+        ((self.window * self.packet).sqrt() / 12.0).min(self.window / 8.0)
+    }
+
+    /// `fullness` is the queueing delay as a share of the target.
+    fn growth(&mut self, fullness: f64, was_cut: bool) -> f64 {
+        let near_loss = (LOSS_KEEP * 0.9..1.25).contains(&(self.window / self.loss_ceiling));
+        self.starting &= fullness < 1.0;
+        if self.starting {
+            return self.window;
+        }
+        if was_cut || near_loss || fullness >= 1.0 {
+            self.calm_rounds = 0;
+            return self.careful_step();
+        }
+        self.calm_rounds = if fullness < 0.5 { self.calm_rounds.saturating_add(1) } else { 0 };
+        let step = self.packet.min(self.window / 4.0);
+        let calm = self.calm_rounds > CALM_ROUNDS && self.marked < 0.05;
+        (1.0 - fullness) * if calm { step.max(self.window / 4.0) } else { step } + self.careful_step()
+    }
+
+    fn set(&mut self, window: f64) {
+        self.window = window.clamp(MIN_PACKETS * self.packet, self.max);
+    }
+}
+
+impl Algorithm for Window {
+    fn limit(&self) -> Limit {
+        // A window of a few packets is too coarse to hold a rate, so it is paced as well.
+        let is_small = self.window < 4.0 * self.packet && self.rtt > 0.0;
+        let rate = is_small.then(|| Rate::from_bps((self.window * 8e9 / self.rtt) as u64));
+        Limit { window: (self.window + if is_small { self.packet } else { 0.0 }) as u64, rate }
+    }
+
+    fn on_ack(&mut self, now: Instant, ack: &Ack) {
+        let bytes = f64::from(ack.bytes);
+        if let Some(rtt) = ack.rtt {
+            self.measure(now, rtt.into(), bytes);
+        }
+        self.round.acked += bytes;
+        self.round.marked += if ack.marked { bytes } else { 0.0 };
+        self.round.most_in_flight = self.round.most_in_flight.max(ack.in_flight as f64);
+        if self.round.acked > 0.0
+            && (now.since(self.round.start).0 as f64 >= self.rtt || self.round.acked >= self.window)
+        {
+            self.end_round(now);
+        }
+    }
+
+    fn on_cnp(&mut self, _now: Instant) {
+        self.round.cnps += 1;
+    }
+
+    fn on_loss(&mut self, now: Instant, loss: &Loss) {
+        self.round.lost += f64::from(loss.bytes);
+        if loss.cause == LossCause::Trimmed {
+            // Each trimmed packet is one that the queue had no room for.
+            (self.starting, self.calm_rounds) = (false, 0);
+            return self.set((self.window - f64::from(loss.bytes)).max(self.window * MAX_CUT));
+        }
+        if loss.sent <= self.last_loss_cut {
+            return;
+        }
+        let is_heavy = self.round.lost >= (HEAVY_LOSS * self.window).max(4.0 * self.packet);
+        let is_overflow = loss.cause != LossCause::Hole || is_heavy;
+        let (delay, target) = (self.queue_delay(), self.target());
+        if !is_overflow && delay <= target {
+            return;
+        }
+        let queued = self.window * delay / self.rtt.max(1.0);
+        self.share = self.share.min(queued.max(self.share * LOSS_KEEP * LOSS_KEEP)) * LOSS_KEEP;
+        (self.starting, self.calm_rounds, self.last_loss_cut) = (false, 0, now);
+        if is_overflow {
+            self.loss_ceiling = self.window;
+            self.set((self.window * LOSS_KEEP).max(self.window.min(2.0 * self.packet)));
+        } else {
+            // It may be noise, so give up only what stands in the queue beyond the target.
+            self.set(self.window * LOSS_KEEP.max(1.0 - (delay - target) / self.rtt));
+        }
+    }
+}

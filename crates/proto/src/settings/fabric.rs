@@ -1,0 +1,30 @@
+//! Settings for a card in a data-centre fabric, where times are microseconds and packets leave one by one.
+
+use std::time::Duration;
+
+use super::{Platform, Settings};
+use crate::units::Rate;
+
+impl Settings {
+    /// The defaults for ports of `line_rate`, in a fabric whose longest idle round trip is `base_rtt`.
+    pub fn for_fabric(line_rate: Rate, base_rtt: Duration) -> Self {
+        let platform = Platform {
+            line_rate,
+            base_rtt: Some(base_rtt),
+            receive_capacity: None,
+            burst_bytes: u32::MAX,
+            burst_packets: 1,
+            ack_every: 4,
+            ack_delay: base_rtt / 4,
+            pacing_slack: Duration::ZERO,
+            min_tail_probe: base_rtt * 3,
+            min_rto: base_rtt * 10,
+            initial_rto: base_rtt * 20,
+            min_patience: Duration::ZERO,
+            dead_path_probe: base_rtt * 50,
+            first_port: 0xC000,
+            ports: 0x4000,
+        };
+        Self { probe_interval: base_rtt * 16, slow_path_window: base_rtt * 8, platform, ..Self::default() }
+    }
+}
