@@ -1,7 +1,11 @@
 //! The three ways in which a C function reports failure: an errno, -1, or a null pointer.
+//!
+//! Each also keeps `pthread_cancel` out of the call that it wraps.
 
 use std::ffi::c_int;
 use std::ptr;
+
+use crate::cancellation::deferred;
 
 /// An error number, such as `libc::EINVAL`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +40,7 @@ impl From<std::io::Error> for Errno {
 /// 0, or the error number.
 #[inline]
 pub fn or_errno(call: impl FnOnce() -> Result<()>) -> c_int {
-    call().map_or_else(Errno::set, |()| 0)
+    deferred(call).map_or_else(Errno::set, |()| 0)
 }
 
 /// 0, or -1 with `errno` set.
@@ -46,7 +50,7 @@ pub fn or_minus_one(call: impl FnOnce() -> Result<()>) -> c_int {
 
 /// The pointer, or null with `errno` set.
 pub fn or_null<T>(call: impl FnOnce() -> Result<*mut T>) -> *mut T {
-    call().unwrap_or_else(|errno| {
+    deferred(call).unwrap_or_else(|errno| {
         errno.set();
         ptr::null_mut()
     })
