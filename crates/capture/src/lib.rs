@@ -1,1 +1,34 @@
 //! Reads, decodes and diagnoses captures of RoCE and veRoCE traffic.
+//!
+//! A [`Capture`] streams [`Frame`]s, and each frame holds any number of [`Record`]s: none for other
+//! traffic, and many for a batch that an offload had yet to split. A [`Summary`] says what went wrong in
+//! each connection, and a [`Chart`] draws it.
+//!
+//! ```no_run
+//! let mut capture = veroce_capture::Capture::new(std::fs::File::open("roce.pcap")?)?;
+//! while let Some(frame) = capture.next_frame()? {
+//!     for record in frame.records() {
+//!         println!("{record}");
+//!     }
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod batch;
+mod chart;
+mod dissector;
+mod file;
+mod link;
+mod network;
+mod record;
+mod show;
+mod summary;
+
+pub use chart::Chart;
+pub use dissector::dissector;
+pub use file::{Capture, Error, Frame};
+pub use link::{Pause, Vlan};
+pub use record::{Body, IcrcCheck, Record, Transport};
+pub use summary::{Marking, Report, Summary};

@@ -1,0 +1,213 @@
+//! Capture files, streamed a frame at a time: pcap and pcapng, plain or gzipped.
+//!
+//! The `pcap-file` crate would refuse frames longer than the snap length and misread pcapng's clocks.
+
+mod pcap;
+mod pcapng;
+
+use std::io::{self, BufReader, Read};
+use std::time::Duration;
+
+use crate::link::LinkType;
+
+/// No capture tool writes a longer frame or block, so a greater length is damage.
+const MAX_RECORD_LEN: usize = 16 << 20;
+const READ_BUFFER_LEN: usize = 256 << 10;
+const GZIP_MAGIC: [u8; 2] = [0x1F, 0x8B];
+
+/// Why a capture cannot be read, or read any further.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// There are no bytes at all.
+    #[error("it is empty\nhelp: record a capture with `tcpdump -w FILE`")]
+    Empty,
+    /// The bytes are of another format.
+    #[error("it is not a pcap or pcapng capture\nhelp: {help}")]
+    Format {
+        /// What to do about it.
+        help: &'static str,
+    },
+    /// The frames have a link layer that is not known here.
+    #[error(
+        "its link type {0} is not Ethernet, Linux cooked or raw IP\n\
+         help: capture on an Ethernet interface, or with `tcpdump -i any`"
+    )]
+    LinkType(u16),
+    /// The file stops short. Every frame before the cut has been returned.
+    #[error("it is cut off after {frames} whole frames")]
+    Cut {
+        /// The frames before the cut.
+        frames: u64,
+    },
+    /// The file contradicts itself. Every frame before the damage has been returned.
+    #[error("it is damaged after {frames} whole frames: {what}\nhelp: copy or record it again")]
+    Damaged {
+        /// The frames before the damage.
+        frames: u64,
+        /// The contradiction.
+        what: &'static str,
+    },
+    /// Reading failed.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// One captured frame.
+#[derive(Clone, Copy, Debug)]
+pub struct Frame<'a> {
+    pub(crate) number: u64,
+    pub(crate) since_start_nanos: i64,
+    pub(crate) origin: Origin,
+    pub(crate) bytes: &'a [u8],
+}
+
+/// What a file says about a frame.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Origin {
+    /// Since 1970.
+    pub time: Duration,
+    pub link: LinkType,
+    pub interface: u32,
+    /// The bytes that the snap length left out.
+    pub snapped: usize,
+}
+
+/// A capture being read. Its memory does not grow with the file.
+pub struct Capture<'a> {
+    input: Input<'a>,
+    format: Format,
+    start: Option<Duration>,
+}
+
+enum Format {
+    Pcap(pcap::File),
+    Pcapng(pcapng::Section),
+}
+
+impl<'a> Capture<'a> {
+    /// Reads the file's header. It never seeks, so `source` may be a pipe.
+    pub fn new(source: impl Read + 'a) -> Result<Self, Error> {
+        let mut input = Input::new(Box::new(source));
+        let mut magic: [u8; 4] = input.next()?.ok_or(Error::Empty)?;
+        if magic.starts_with(&GZIP_MAGIC) {
+            let compressed = io::Cursor::new(magic).chain(input.source);
+            input = Input::new(Box::new(flate2::bufread::MultiGzDecoder::new(compressed)));
+            magic = input.next()?.ok_or(Error::Empty)?;
+        }
+        let format = if magic == pcapng::MAGIC {
+            Format::Pcapng(pcapng::Section::open(&mut input)?)
+        } else {
+            Format::Pcap(pcap::File::open(magic, &mut input)?)
+        };
+        Ok(Self { input, format, start: None })
+    }
+
+    /// The next frame, or `None` at the file's proper end.
+    pub fn next_frame(&mut self) -> Result<Option<Frame<'_>>, Error> {
+        let found = match &mut self.format {
+            Format::Pcap(file) => file.next_frame(&mut self.input)?,
+            Format::Pcapng(section) => section.next_frame(&mut self.input)?,
+        };
+        let Some((origin, place)) = found else { return Ok(None) };
+        self.input.frames += 1;
+        let start = *self.start.get_or_insert(origin.time);
+        let since_start = origin.time.as_nanos() as i128 - start.as_nanos() as i128;
+        Ok(Some(Frame {
+            number: self.input.frames,
+            since_start_nanos: since_start.clamp(i64::MIN.into(), i64::MAX.into()) as i64,
+            origin,
+            bytes: &self.input.record[place],
+        }))
+    }
+
+    /// Whether the next frame has yet to be read from the source. When following a live capture, this is
+    /// the time to flush output.
+    pub fn is_drained(&self) -> bool {
+        self.input.source.buffer().is_empty()
+    }
+}
+
+fn unknown_format(magic: [u8; 4]) -> Error {
+    let help = match magic {
+        [0x28, 0xB5, 0x2F, 0xFD] => "it is compressed with zstd: run `zstd -dc FILE | veroce decode -`",
+        [0xFD, b'7', b'z', b'X'] => "it is compressed with xz: run `xz -dc FILE | veroce decode -`",
+        [b'B', b'Z', b'h', _] => "it is compressed with bzip2: run `bzip2 -dc FILE | veroce decode -`",
+        [0x04, 0x22, 0x4D, 0x18] => "it is compressed with lz4: run `lz4 -dc FILE | veroce decode -`",
+        [b'P', b'K', 3, 4] => "it is a zip archive: run `unzip -p FILE | veroce decode -`",
+        _ => "record one with `tcpdump -w FILE`, or convert another format with `editcap -F pcapng`",
+    };
+    Error::Format { help }
+}
+
+/// The source, and the last record taken from it.
+struct Input<'a> {
+    source: BufReader<Box<dyn Read + 'a>>,
+    record: Vec<u8>,
+    frames: u64,
+}
+
+impl<'a> Input<'a> {
+    fn new(source: Box<dyn Read + 'a>) -> Self {
+        Self { source: BufReader::with_capacity(READ_BUFFER_LEN, source), record: Vec::new(), frames: 0 }
+    }
+
+    /// The next bytes, where the file may properly end before them.
+    fn next<const N: usize>(&mut self) -> Result<Option<[u8; N]>, Error> {
+        let mut bytes = [0; N];
+        loop {
+            match self.source.read(&mut bytes) {
+                Ok(0) => return Ok(None),
+                Ok(len) => {
+                    self.source.read_exact(&mut bytes[len..]).map_err(|error| self.failure(error))?;
+                    return Ok(Some(bytes));
+                }
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(self.failure(error)),
+            }
+        }
+    }
+
+    fn read_record(&mut self, len: usize) -> Result<&[u8], Error> {
+        if len > MAX_RECORD_LEN {
+            return Err(self.damaged("a length is impossibly great"));
+        }
+        if self.record.len() < len {
+            self.record = vec![0; len.next_power_of_two()];
+        }
+        self.source.read_exact(&mut self.record[..len]).map_err(|error| self.failure(error))?;
+        Ok(&self.record[..len])
+    }
+
+    fn failure(&self, error: io::Error) -> Error {
+        match error.kind() {
+            io::ErrorKind::UnexpectedEof => Error::Cut { frames: self.frames },
+            io::ErrorKind::InvalidInput if error.raw_os_error().is_none() => {
+                self.damaged("its gzip stream is corrupt")
+            }
+            _ => Error::Io(error),
+        }
+    }
+
+    fn damaged(&self, what: &'static str) -> Error {
+        Error::Damaged { frames: self.frames, what }
+    }
+}
+
+/// The byte order of the machine that wrote the file.
+#[derive(Clone, Copy)]
+enum Order {
+    Little,
+    Big,
+}
+
+impl Order {
+    /// The number in up to eight bytes.
+    fn number(self, bytes: &[u8]) -> u64 {
+        let append = |number: u64, byte: &u8| number << 8 | u64::from(*byte);
+        match self {
+            Self::Little => bytes.iter().rev().fold(0, append),
+            Self::Big => bytes.iter().fold(0, append),
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! Follows every connection in a capture, in bounded memory, to say what went wrong.
+
+mod findings;
+mod flow;
+mod pairing;
+mod report;
+mod space;
+mod text;
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use veroce_wire::cm::Message;
+use veroce_wire::{Ecn, Kind, Layout, Nak, Protocol, Qpn, Syndrome};
+
+use self::flow::{Flow, FlowKey};
+use self::pairing::Flows;
+pub use self::report::Report;
+use self::report::{Connection, Pauses};
+use self::space::Verdict;
+pub(crate) use self::text::{rows, title};
+use crate::show::Octets;
+use crate::{Body, Pause, Record, Transport};
+
+/// How many recent packets are remembered, to know one again on another interface.
+const RECENT: usize = 1 << 16;
+/// The most ports whose pauses are told apart, and the most reasons for rejection.
+const MAX_NAMES: usize = 1024;
+
+/// The DSCPs that traffic should have.
+#[derive(Clone, Copy, Debug)]
+pub struct Marking {
+    /// That of data.
+    pub data: u8,
+    /// That of CNPs.
+    pub cnp: u8,
+}
+
+impl Default for Marking {
+    fn default() -> Self {
+        Self { data: 24, cnp: 48 }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum SpaceId {
+    Requests,
+    Responses,
+}
+
+/// What a packet meant for a PSN space.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Event {
+    Data,
+    Ack,
+    Marked,
+    Resent,
+    Trimmed,
+    Nak,
+    Rnr,
+    Cnp,
+}
+
+/// An event, in the flow that carries the data.
+pub(crate) struct Observation {
+    pub flow: usize,
+    pub space: SpaceId,
+    /// The PSN, unwrapped.
+    pub psn: i64,
+    pub event: Event,
+    pub source_port: u16,
+}
+
+/// Gathers a [`Report`] from a capture's records.
+pub struct Summary {
+    marking: Marking,
+    flows: Flows,
+    /// A packet's fingerprint, and where it was first captured.
+    recent: Vec<(u64, (u32, u32))>,
+    pauses: BTreeMap<[u8; 6], Pauses>,
+    totals: Report,
+}
+
+impl Summary {
+    /// A summary of nothing yet.
+    pub fn new(marking: Marking) -> Self {
+        let (flows, pauses, totals) = Default::default();
+        Self { marking, flows, recent: vec![Default::default(); RECENT], pauses, totals }
+    }
+
+    /// Takes the next record.
+    pub fn add(&mut self, record: &Record) {
+        self.observe(record);
+    }
+
+    pub(crate) fn observe(&mut self, record: &Record) -> Option<Observation> {
+        self.totals.seconds = self.totals.seconds.max(record.since_start_nanos as f64 / 1e9);
+        match &record.body {
+            Body::Transport(packet) if self.is_copy(packet, record.tap) => self.totals.copies += 1,
+            Body::Transport(packet) => return self.transport(packet, record.since_start_nanos),
+            Body::Stub { .. } => self.totals.unreadable += 1,
+            Body::Pause { source, pause } => self.pause(*source, *pause),
+        }
+        None
+    }
+
+    /// A capture of several interfaces shows a packet once for each that it crosses.
+    fn is_copy(&mut self, packet: &Transport, tap: (u32, u32)) -> bool {
+        let start = &packet.bytes[..packet.bytes.len().min(packet.layout.header_len())];
+        let identity =
+            (packet.envelope.source, packet.envelope.destination, packet.envelope.source_port, start);
+        let fingerprint = BuildHasherDefault::<DefaultHasher>::default().hash_one(identity);
+        let slot = &mut self.recent[fingerprint as usize % RECENT];
+        if slot.0 != fingerprint {
+            *slot = (fingerprint, tap);
+        }
+        slot.1 != tap
+    }
+
+    fn pause(&mut self, source: [u8; 6], pause: Pause) {
+        if self.pauses.len() >= MAX_NAMES && !self.pauses.contains_key(&source) {
+            return;
+        }
+        let named = || Pauses { source: Octets(&source, ":").to_string(), ..Pauses::default() };
+        let pauses = self.pauses.entry(source).or_insert_with(named);
+        match pause {
+            Pause::Global(quanta) => pauses.global += u64::from(quanta > 0),
+            Pause::Priority(times) => {
+                for (count, quanta) in pauses.by_priority.iter_mut().zip(times) {
+                    *count += u64::from(quanta > Some(0));
+                }
+            }
+        }
+    }
+
+    fn transport(&mut self, packet: &Transport, nanos: i64) -> Option<Observation> {
+        let (envelope, bth) = (&packet.envelope, &packet.header.bth);
+        self.totals.packets += 1;
+        if bth.dest_qp == Qpn::MANAGEMENT {
+            self.management(packet);
+            return None;
+        }
+        let Some(flow) = self.flows.find(FlowKey::new(envelope, bth.dest_qp)) else {
+            self.totals.unfollowed += 1;
+            return None;
+        };
+        if !self.flows.all[flow].admit(packet) {
+            return None;
+        }
+        let kind = packet.opcode?.kind();
+        let (flow, space, event) = if kind.is_request() || kind.is_response() {
+            self.data(flow, packet, nanos)
+        } else {
+            self.feedback(flow, packet)?
+        };
+        // A CNP names no packet, and no space.
+        let spaces = &self.flows.all[flow].spaces;
+        let space = if event == Event::Cnp && spaces[0].is_none() { SpaceId::Responses } else { space };
+        let unwrapped = spaces[space as usize].as_ref()?;
+        let psn = i64::from(unwrapped.first_psn().get()) + unwrapped.position(bth.psn);
+        Some(Observation { flow, space, psn, event, source_port: envelope.source_port })
+    }
+
+    fn management(&mut self, packet: &Transport) {
+        let Some(mad) = packet.cm() else { return };
+        *self.totals.cm_messages.entry(mad.message.name()).or_default() += 1;
+        self.flows.connect(&packet.envelope, &mad);
+        if let Message::Rej(rej) = &mad.message {
+            let text = format!(
+                "{} rejected {}: {}",
+                packet.envelope.source, packet.envelope.destination, rej.reason
+            );
+            if self.totals.rejections.len() < MAX_NAMES || self.totals.rejections.contains_key(&text) {
+                *self.totals.rejections.entry(text).or_default() += 1;
+            }
+        }
+    }
+
+    fn data(&mut self, flow: usize, packet: &Transport, nanos: i64) -> (usize, SpaceId, Event) {
+        let bth = &packet.header.bth;
+        let space = if bth.opcode.kind().is_request() { SpaceId::Requests } else { SpaceId::Responses };
+        let is_first = self.flows.all[flow].spaces[space as usize].is_none();
+        let verdict = self.flows.all[flow].data(packet, space, nanos, self.marking);
+        if is_first {
+            self.flows.offer(flow, space);
+        }
+        // In RoCEv2 a response has its request's PSN, and acknowledges it.
+        if space == SpaceId::Responses
+            && packet.envelope.protocol != Protocol::Veroce
+            && let Some(requester) = self.flows.opposite(flow, SpaceId::Requests, bth.psn)
+            && let Some(requests) = &mut self.flows.all[requester].spaces[SpaceId::Requests as usize]
+        {
+            requests.acknowledge(bth.psn);
+        }
+        let event = match verdict {
+            _ if packet.trimmed => Event::Trimmed,
+            Verdict::Repair | Verdict::Repeat => Event::Resent,
+            Verdict::Original if packet.envelope.traffic_class.ecn() == Ecn::Ce => Event::Marked,
+            Verdict::Original => Event::Data,
+        };
+        (flow, space, event)
+    }
+
+    fn feedback(&mut self, flow: usize, packet: &Transport) -> Option<(usize, SpaceId, Event)> {
+        self.flows.all[flow].feedback(packet, self.marking);
+        let (header, psn) = (&packet.header, packet.header.bth.psn);
+        let id = match header.bth.opcode.kind() {
+            Kind::Cnp => return Some((self.flows.all[flow].opposite?, SpaceId::Requests, Event::Cnp)),
+            Kind::Ack if packet.layout.contains(Layout::AETH) => SpaceId::Requests,
+            Kind::ResponseAck if packet.layout.contains(Layout::AETH) => SpaceId::Responses,
+            _ => return None,
+        };
+        let sender = self.flows.opposite(flow, id, psn)?;
+        let space = self.flows.all[sender].spaces[id as usize].as_mut()?;
+        let event = match header.aeth.syndrome {
+            Syndrome::Ack(_) => {
+                space.acknowledge(psn);
+                if packet.layout.contains(Layout::SACKETH) {
+                    space.sack(&header.sack);
+                }
+                Event::Ack
+            }
+            Syndrome::Nak(Nak::Sequence) if packet.envelope.protocol == Protocol::Veroce => Event::Nak,
+            Syndrome::Rnr(_) => {
+                space.acknowledge(psn - 1);
+                space.not_ready(psn);
+                Event::Rnr
+            }
+            _ => {
+                space.acknowledge(psn - 1);
+                Event::Nak
+            }
+        };
+        Some((sender, id, event))
+    }
+
+    /// What has been seen so far: of the connections that have one of these QPs, or of all if none is given.
+    pub fn report(&self, qps: &[Qpn]) -> Report {
+        let all = &self.flows.all;
+        let mut report = self.totals.clone();
+        report.pauses = self.pauses.values().cloned().collect();
+        for (index, flow) in
+            all.iter().enumerate().filter(|(index, flow)| flow.opposite.is_none_or(|other| other > *index))
+        {
+            let indices: Vec<usize> = [Some(index), flow.opposite].into_iter().flatten().collect();
+            let ends = || indices.iter().map(|&index| &all[index]);
+            if ends().all(Flow::is_silent)
+                || !qps.is_empty() && !ends().any(|end| qps.contains(&end.key.dest_qp))
+            {
+                continue;
+            }
+            let directions: Vec<_> = ends().map(Flow::report).collect();
+            let service =
+                ends().map(|end| end.service).max_by_key(|&service| service as u8).unwrap_or_default();
+            report.connections.push(Connection {
+                protocol: flow.key.protocol,
+                service: service.to_string(),
+                findings: findings::of_connection(flow.key.protocol, &directions, self.marking),
+                directions,
+                flows: indices,
+            });
+        }
+        report.connections.sort_by_key(|connection| std::cmp::Reverse(connection.findings.len()));
+        report.findings = findings::of_capture(&report);
+        report
+    }
+}

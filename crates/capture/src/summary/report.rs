@@ -1,0 +1,125 @@
+//! The figures of a summary. Their names are those of `veroce decode --summary --json`.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr};
+
+use serde::{Serialize, Serializer};
+use veroce_wire::Protocol;
+
+use super::flow::FlowKey;
+
+/// What happened in a capture. It displays as text for a person, and serializes as the object that
+/// `docs/decode.md` describes.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Report {
+    pub(crate) packets: u64,
+    pub(crate) seconds: f64,
+    /// Packets seen again on another interface, and left out of every other figure.
+    pub(crate) copies: u64,
+    /// Packets with less than a BTH.
+    pub(crate) unreadable: u64,
+    /// Packets of flows beyond the most that are followed.
+    pub(crate) unfollowed: u64,
+    pub(crate) cm_messages: BTreeMap<&'static str, u64>,
+    #[serde(skip)]
+    pub(crate) rejections: BTreeMap<String, u64>,
+    pub(crate) pauses: Vec<Pauses>,
+    pub(crate) findings: Vec<String>,
+    /// Those with the most findings come first.
+    pub(crate) connections: Vec<Connection>,
+}
+
+/// The frames with which one port stopped its link, or a priority on it.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Pauses {
+    pub source: String,
+    pub global: u64,
+    pub by_priority: [u64; 8],
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Connection {
+    #[serde(serialize_with = "protocol_name")]
+    pub protocol: Protocol,
+    pub service: String,
+    /// One alone, if nothing tells which flow comes back.
+    pub directions: Vec<Direction>,
+    pub findings: Vec<String>,
+    #[serde(skip)]
+    pub flows: Vec<usize>,
+}
+
+fn protocol_name<S: Serializer>(protocol: &Protocol, to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_str(protocol.name())
+}
+
+/// What one end sent: its data, and its feedback on the other's.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Direction {
+    #[serde(flatten)]
+    pub route: Route,
+    pub packets: u64,
+    pub data_packets: u64,
+    pub messages: u64,
+    /// Payload, with each PSN counted once.
+    pub bytes: u64,
+    pub seconds: f64,
+    pub goodput_bits_per_second: Option<f64>,
+    /// The data packets that left the sender, whether or not they came as far as the capture.
+    #[serde(skip)]
+    pub transmissions: u64,
+    pub lost: u64,
+    pub retransmitted: u64,
+    pub needed: u64,
+    pub needless: u64,
+    pub reordered: u64,
+    pub reorder_depth: u64,
+    pub unseen: u64,
+    pub trimmed: u64,
+    pub ecn_marked: u64,
+    pub acks: u64,
+    pub sacks: u64,
+    /// Sequence errors, or in veRoCE Packet Drop NAKs.
+    pub naks: u64,
+    pub rnr_naks: u64,
+    pub error_naks: u64,
+    #[serde(skip)]
+    pub first_error: Option<String>,
+    pub cnps: u64,
+    pub ecn_echoes: u64,
+    pub slow_packet_signals: u64,
+    pub bad_icrc: u64,
+    pub malformed: u64,
+    /// Batches of which the snap length hides a part.
+    pub cut_batches: u64,
+    pub unexpected_data_dscp: BTreeMap<u8, u64>,
+    pub unexpected_cnp_dscp: BTreeMap<u8, u64>,
+    pub paths: Vec<PathShare>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Route {
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    pub dest_qp: u32,
+}
+
+impl Default for Route {
+    fn default() -> Self {
+        Self { source: Ipv4Addr::UNSPECIFIED.into(), destination: Ipv4Addr::UNSPECIFIED.into(), dest_qp: 0 }
+    }
+}
+
+impl Direction {
+    pub fn new(FlowKey { source, destination, dest_qp, .. }: FlowKey) -> Self {
+        Self { route: Route { source, destination, dest_qp: dest_qp.get() }, ..Self::default() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct PathShare {
+    pub source_port: u16,
+    pub packets: u64,
+    pub share: f64,
+    pub ecn_marked: u64,
+}

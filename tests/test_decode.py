@@ -1,0 +1,143 @@
+"""`veroce decode` and the dissector, against tshark and scapy, on recorded and on made-up packets."""
+
+import json
+import os
+import random
+import shutil
+import struct
+from pathlib import Path
+
+import pytest
+from support import REPOSITORY, need, need_programs
+from wireshark import NAMES, agree, decode, dissector_agrees
+
+# VEROCE_TEST_CAPTURES names another folder of captures to hold to the same standard.
+OURS = REPOSITORY / "crates/wire/tests/captures"
+RECORDED = sorted(Path(os.environ.get("VEROCE_TEST_CAPTURES", OURS)).glob("*.pcap"))
+
+# Each opcode's bytes of extension headers, written out apart from the codec's table.
+SENDS_AND_WRITES = [0, 0, 0, 4, 0, 4, 16, 0, 0, 4, 16, 20]
+ROCE = {
+    **dict(enumerate([*SENDS_AND_WRITES, 16, 4, 0, 4, 4, 4, 12, 28, 28])),
+    **dict(enumerate(SENDS_AND_WRITES, 0x20)),
+    **{0x16: 4, 0x17: 4, 0x64: 8, 0x65: 12, 0x81: 16},
+}
+VEROCE = {
+    **dict(enumerate([8, 12, 12, 16, 8, 12, 20, 24, 24, 32, 20, 28, 20, 8, 12, 12, 8, 8, 16, 32, 32])),
+    **{0x16: 16, 0x17: 12, 0x18: 28, 0x19: 8, 0x1E: 28, 0x81: 0, 0x82: 20, 0x83: 20, 0x84: 0},
+}
+WITHOUT_PAYLOAD = {0x0C, 0x11, 0x12, 0x13, 0x14, 0x18, 0x19, 0x1E, 0x81, 0x82, 0x83, 0x84}
+
+
+@pytest.fixture
+def scapy():
+    try:
+        import scapy.contrib.roce
+        import scapy.layers.inet6
+        import scapy.utils
+    except ImportError:
+        need(False, "python3-scapy")
+    return scapy
+
+
+def made_up(rng, opcode, extensions):
+    """A packet of random fields, with an ICRC of zero."""
+    size = 0 if opcode in WITHOUT_PAYLOAD else 256 - rng.randrange(4) * (opcode in (2, 4, 8, 10))
+    pad = -size % 4
+    headers = bytearray([opcode, rng.randrange(4) << 6 | pad << 4]) + rng.randbytes(10 + extensions[opcode])
+    if extensions is VEROCE and 6 <= opcode <= 11:
+        headers[28:32] = struct.pack(">I", size)
+    return bytes(headers) + rng.randbytes(size) + bytes(pad + 4)
+
+
+def udp(scapy, port):
+    layers = scapy.layers
+    ethernet = layers.l2.Ether(src="02:00:00:00:00:01", dst="02:00:00:00:00:02")
+    tagged = ethernet / layers.l2.Dot1Q(vlan=7, prio=3)
+    return (
+        tagged
+        / layers.inet.IP(src="10.0.0.1", dst="10.0.0.2", tos=0x63)
+        / layers.inet.UDP(sport=64000, dport=port)
+    )
+
+
+@pytest.mark.parametrize("recorded", RECORDED, ids=lambda path: path.stem)
+def test_recorded_packets_agree_with_tshark(local, recorded):
+    capture = shutil.copy(recorded, local.directory)
+    records = decode(local, capture)
+    assert agree(local, capture)["psn"] == len(records) > 0
+    assert {record["icrc"] for record in records} == {"ok"}
+
+
+def test_every_opcode_agrees_with_tshark_and_its_icrc_with_scapy(local, scapy):
+    rng, frames = random.Random(1), []
+    for opcode in list(ROCE) * 4:
+        packet = made_up(rng, opcode, ROCE)
+        bth = scapy.contrib.roce.BTH(packet[:12] + bytes(4))
+        bth.icrc = None
+        frames.append(udp(scapy, 4791) / bth / packet[12:-4])
+    for control in (b"\x00\x01\x12\x34", b"\x01\x01\x00\x4a" + rng.randbytes(16)):
+        pause = scapy.layers.l2.Ether(src="02:00:00:00:00:01", dst="01:80:c2:00:00:01", type=0x8808)
+        frames.append(pause / control.ljust(46, b"\0"))
+    scapy.utils.wrpcap(str(local.directory / "all.pcap"), frames)
+    transport = {ours for ours in NAMES.values() if not ours.startswith("cm_")} - {"traffic_class"}
+    assert set(agree(local, "all.pcap")) >= transport | {"quanta_3"}
+    assert [record["icrc"] for record in decode(local, "all.pcap")[:-2]] == ["ok"] * 4 * len(ROCE)
+
+
+@pytest.mark.parametrize("snap_length", [65535, 80])
+def test_the_dissector_agrees_on_every_opcode(local, scapy, snap_length):
+    rng = random.Random(2)
+    packets = [made_up(rng, opcode, VEROCE) for opcode in list(VEROCE) * 4]
+    # Batches of three, and a trimmed packet.
+    packets += [packet * 3 for packet in packets[: len(VEROCE)] if snap_length > 80] + [packets[7][:20]]
+    scapy.utils.wrpcap(str(local.directory / "whole.pcap"), [udp(scapy, 4794) / packet for packet in packets])
+    need_programs("editcap")
+    local.run("editcap", "-s", snap_length, "whole.pcap", "all.pcapng")
+    records = dissector_agrees(local, "all.pcapng")
+    assert len(records) == len(VEROCE) * (7 if snap_length > 80 else 4) + 1
+    assert records[-1]["trimmed"]
+
+
+@pytest.fixture
+def nak(local):
+    return Path(shutil.copy(OURS / "rc-seq-nak.pcap", local.directory))
+
+
+def test_wiresharks_other_formats_and_a_pipe_read_alike(local, nak):
+    need_programs("editcap")
+    expected = local.run("veroce", "decode", "-v", nak).stdout
+    for form in ("pcapng", "nsecpcap"):
+        assert (
+            local.run("sh", "-c", f"editcap -F {form} {nak} - | gzip | veroce decode -v").stdout == expected
+        )
+
+
+def test_a_cut_file_gives_what_it_has_and_a_warning(local, nak):
+    whole = local.run("veroce", "decode", nak).stdout.splitlines()
+    cut = local.run("sh", "-c", f"head -c -10 {nak} | veroce decode -")
+    assert cut.stdout.splitlines() == whole[:-1]
+    assert cut.stderr.startswith("warning: ") and f"after {len(whole) - 1} whole frames" in cut.stderr
+
+
+def test_the_filter_takes_a_qp_in_either_base(local):
+    capture = shutil.copy(OURS / "cm-rping.pcap", local.directory)
+    records = decode(local, capture)
+    qp = next(record["dest_qp"] for record in records if record["dest_qp"] != 1)
+    expected = [record for record in records if qp in (record["dest_qp"], record.get("cm_qp"))]
+    assert (
+        decode(local, capture, "--qp", qp) == decode(local, capture, "--qp", hex(qp)) == expected != records
+    )
+    assert (
+        json.loads(local.run("veroce", "decode", capture, "--summary", "--json", "--qp", 999).stdout)[
+            "connections"
+        ]
+        == []
+    )
+
+
+def test_the_page_never_overwrites_a_capture(local, nak):
+    nak.chmod(0o666)
+    refused = local.run("veroce", "decode", nak, "--html", nak, check=False)
+    assert refused.returncode == 1 and "help: " in refused.stderr
+    assert nak.read_bytes() == (OURS / nak.name).read_bytes()
