@@ -11,7 +11,8 @@ def _under(prefix, pairs):
     return {prefix + theirs: ours for theirs, ours in (pair.split("=") for pair in pairs.split())}
 
 
-# tshark's name for a field, and ours.
+# tshark's name for a field, and ours. A REQ's packet rate is left out: tshark 4.0 reads it from the
+# first byte of the flow label.
 NAMES = {
     **_under("", "frame.number=frame frame.time_epoch=timestamp vlan.id=vlan vlan.priority=vlan_priority"),
     **_under("ip.", "src=source dst=destination id=ipv4_id dsfield.dscp=dscp dsfield.ecn=ecn"),
@@ -38,7 +39,7 @@ NAMES = {
         pppmtu=cm_mtu_code rnrretrcount=cm_rnr_retry_count maxcmretr=cm_max_retries srq=cm_srq
         prim_locallid=cm_local_lid prim_remotelid=cm_remote_lid prim_localgid=cm_local_gid
         prim_remotegid=cm_remote_gid prim_localgid_ipv4=cm_local_gid prim_remotegid_ipv4=cm_remote_gid
-        prim_flowlabel=cm_flow_label prim_pktrate=cm_packet_rate prim_tfcclass=cm_traffic_class
+        prim_flowlabel=cm_flow_label prim_tfcclass=cm_traffic_class
         prim_hoplim=cm_hop_limit prim_sl=cm_service_level prim_subnetlocal=cm_subnet_local
         prim_localacktout=cm_ack_timeout ip_cm.sport=cm_source_port ip_cm.sip4=cm_source ip_cm.sip6=cm_source
         ip_cm.dip4=cm_destination ip_cm.dip6=cm_destination""",
@@ -86,6 +87,9 @@ def _plain(value):
 
 
 def _shown(field, as_bytes):
+    if field.get("name").endswith("prim_flowlabel"):
+        # tshark 4.0 finds the right bytes, and then shifts eight of their 20 bits away.
+        return int(field.get("unmaskedvalue")[:5], 16)
     return _plain("0x" + field.get("value") if as_bytes else field.get("show"))
 
 
