@@ -119,6 +119,17 @@ impl Failure {
         }
     }
 
+    /// Whether it came of something that the peer sent, and not of a send request.
+    pub fn is_responders(&self) -> bool {
+        matches!(
+            self,
+            Self::ReceiveMemory(_)
+                | Self::ReceiveTooShort(..)
+                | Self::RemoteAccess(_)
+                | Self::InvalidRequest(_)
+        )
+    }
+
     /// The status of the request, on either queue, that met this failure.
     pub(crate) fn status(&self) -> Status {
         match self {

@@ -1,10 +1,9 @@
 //! The RoCE and veRoCE transport, with no clock, socket or thread.
 //!
-//! A QP is given packets and the time, and gives back packets, completions and its next deadline. It reaches
+//! A [`Qp`] is given packets and the time, and gives back packets, completions and its next deadline. It reaches
 //! memory and the wire through [`Host`], so the same code runs on sockets and in the simulator.
 
 #![forbid(unsafe_code)]
-#![allow(dead_code)]
 
 mod attributes;
 
@@ -12,6 +11,7 @@ pub mod congestion;
 mod counters;
 mod failure;
 mod host;
+mod qp;
 mod settings;
 mod time;
 pub mod units;
@@ -23,6 +23,7 @@ pub use attributes::{
 pub use counters::Counters;
 pub use failure::{Failure, Fault, Violation};
 pub use host::{Atomic, Event, Host, Incoming, Memory, Outgoing, Payload, Place, Pool};
+pub use qp::Qp;
 pub use settings::{
     Datapath, EcnEcho, Impairment, Key, Ordering, PathMode, Platform, SettingError, Settings, nearest,
 };

@@ -6,13 +6,22 @@
 
 mod aimd;
 mod algorithm;
+mod control;
 mod dcqcn;
+mod echo;
 mod none;
+mod paths;
+mod rtt;
 mod window;
 
 pub use algorithm::{
     Ack, Algorithm, Build, Choice, Definition, Environment, Limit, Loss, LossCause, Parameters,
 };
+pub use control::CongestionStatus;
+pub(crate) use control::{Burst, Congestion, burst_packets, cost};
+pub(crate) use echo::Echo;
+pub(crate) use paths::PathId;
+pub use paths::{PathState, PathStatus};
 
 /// The first is the default.
 static ALGORITHMS: &[&Definition] =

@@ -1,0 +1,381 @@
+//! The sending side of congestion control: it hands signals to the algorithm's contexts, and grants runs.
+//!
+//! A *run* is packets that go out in a row on one path. Its last one asks for an acknowledgment, which
+//! gives that path a round-trip sample.
+
+use std::time::Duration;
+
+use veroce_wire::{Header, RttEth};
+
+use super::paths::{PathId, Paths};
+use super::rtt::Rtt;
+use super::{Ack, Algorithm, Environment, Limit, Loss, PathStatus};
+use crate::qp::Link;
+use crate::time::Nanos;
+use crate::units::Rate;
+use crate::{Instant, PathMode};
+
+/// What a packet costs beyond its payload, so that small packets are not free.
+const PACKET_OVERHEAD: u32 = 64;
+/// A window holds this many runs, so that several links are busy and acknowledgments keep coming.
+const RUNS_PER_WINDOW: u64 = 8;
+
+/// What a packet counts for in a window.
+#[inline]
+pub(crate) const fn cost(payload: u32) -> u32 {
+    payload + PACKET_OVERHEAD
+}
+
+/// A QP's congestion state, as a management program sees it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CongestionStatus {
+    /// The most bytes in flight, over all contexts, if that is limited.
+    pub window: Option<u64>,
+    /// The pace, over all contexts, if all are paced.
+    pub rate: Option<Rate>,
+    /// The bytes in flight.
+    pub in_flight: u64,
+    /// The smoothed round trip.
+    pub rtt: Option<Duration>,
+    /// The paths, once the QP has sent something.
+    pub paths: Vec<PathStatus>,
+}
+
+#[derive(Debug)]
+struct Context {
+    algorithm: Box<dyn Algorithm>,
+    limit: Limit,
+    in_flight: u64,
+    next_send: Instant,
+    /// What the acknowledgment being read has shown so far.
+    acked: u32,
+    sample: Option<Nanos>,
+}
+
+impl Context {
+    fn signal(&mut self, tell: impl FnOnce(&mut dyn Algorithm)) {
+        tell(self.algorithm.as_mut());
+        self.limit = self.algorithm.limit();
+    }
+
+    /// The bytes of this context's next run.
+    fn run_bytes(&self, link: &Link) -> u64 {
+        let platform = &link.settings.platform;
+        let packet = u64::from(cost(link.mtu.bytes()));
+        let paced = self.limit.rate.map_or(u64::MAX, |rate| rate.bytes_in(platform.ack_delay));
+        let packets =
+            ((self.limit.window / RUNS_PER_WINDOW).min(paced) / packet).clamp(1, platform.ack_every.into());
+        // Whole bursts make whole batches.
+        let burst = u64::from(link.burst_packets);
+        packet * if packets > burst { packets - packets % burst } else { packets }
+    }
+
+    fn has_room(&self, link: &Link) -> bool {
+        self.in_flight == 0 || self.in_flight + self.run_bytes(link) <= self.limit.window
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Run {
+    path: PathId,
+    bytes: u64,
+    packets: u32,
+}
+
+/// Permission to send a burst on one path.
+#[derive(Debug)]
+pub(crate) struct Burst {
+    pub port: u16,
+    run: Run,
+    room: u32,
+    bytes: u32,
+    packets: u32,
+}
+
+impl Burst {
+    pub fn path(&self) -> PathId {
+        self.run.path
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.room > 0 && self.run.packets > 0
+    }
+
+    /// Counts a packet, and says whether it ends the run, and so should ask for an acknowledgment.
+    #[inline]
+    pub fn add(&mut self, cost: u32, more_follow: bool) -> bool {
+        self.run.bytes = self.run.bytes.saturating_sub(cost.into());
+        self.run.packets = if more_follow && self.run.bytes > 0 { self.run.packets - 1 } else { 0 };
+        self.room -= 1;
+        self.bytes += cost;
+        self.packets += 1;
+        self.run.packets == 0
+    }
+}
+
+/// It holds no paths or contexts until the QP first sends.
+#[derive(Debug, Default)]
+pub(crate) struct Congestion {
+    pub paths: Paths,
+    pub rtt: Rtt,
+    contexts: Vec<Context>,
+    run: Option<Run>,
+    paced_until: Option<Instant>,
+    /// The path that the acknowledgment being read names with BECN.
+    marked: Option<PathId>,
+}
+
+impl Congestion {
+    /// Follows a change of settings. What is in flight stays counted.
+    pub fn reconfigure(&mut self, link: &Link) {
+        if !self.contexts.is_empty() {
+            self.build(link);
+        }
+    }
+
+    fn build(&mut self, link: &Link) {
+        let settings = &link.settings;
+        let paths = link.path_count();
+        self.paths.resize(paths, |index| link.port(index));
+        let contexts = if settings.path_mode == PathMode::PerPath { paths } else { 1 };
+        let environment =
+            Environment { platform: settings.platform, mtu: link.mtu, contexts: contexts as u32 };
+        let context = |_| {
+            let algorithm = link.cc().build(&environment);
+            Context {
+                limit: algorithm.limit(),
+                algorithm,
+                in_flight: 0,
+                next_send: Instant::ZERO,
+                acked: 0,
+                sample: None,
+            }
+        };
+        self.contexts = (0..contexts).map(context).collect();
+        for (index, path) in self.paths.all().iter().enumerate() {
+            self.contexts[index % contexts].in_flight += path.in_flight;
+        }
+        (self.run, self.paced_until) = (None, None);
+    }
+
+    #[inline]
+    fn context(&mut self, path: PathId) -> &mut Context {
+        let count = self.contexts.len();
+        &mut self.contexts[if count == 1 { 0 } else { path.index() % count }]
+    }
+
+    /// When pacing will allow the burst that was last refused.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.paced_until
+    }
+
+    pub fn on_timer(&mut self, now: Instant) {
+        self.paced_until = self.paced_until.filter(|due| *due > now);
+    }
+
+    pub fn is_mid_run(&self) -> bool {
+        self.run.is_some()
+    }
+
+    /// Grants a burst, if the window and the pace allow one. Packets that nothing acknowledges are not `windowed`.
+    pub fn open(&mut self, now: Instant, link: &Link, windowed: bool) -> Option<Burst> {
+        if self.contexts.is_empty() {
+            self.build(link);
+        }
+        let contexts = &self.contexts;
+        let has_room = |context: &Context| !windowed || context.has_room(link);
+        let run = match self.run {
+            Some(run) => Some(run).filter(|run| contexts[run.path.index() % contexts.len()].next_send <= now),
+            None => {
+                let is_open = |context: &Context| context.next_send <= now && has_room(context);
+                let path = match &contexts[..] {
+                    [only] => {
+                        is_open(only).then(|| self.paths.choose(now, &link.settings, |_| true)).flatten()
+                    }
+                    each => self.paths.choose(now, &link.settings, |path| is_open(&each[path.index()])),
+                };
+                let packets = link.settings.platform.ack_every;
+                path.map(|path| Run {
+                    path,
+                    bytes: contexts[path.index() % contexts.len()].run_bytes(link),
+                    packets,
+                })
+            }
+        };
+        let Some(run) = run else {
+            let waits = contexts
+                .iter()
+                .filter(|context| context.next_send > now && (self.run.is_some() || has_room(context)));
+            self.paced_until = waits.map(|context| context.next_send).min();
+            return None;
+        };
+        self.paced_until = None;
+        Some(Burst { port: self.paths[run.path].port, run, room: link.burst_packets, bytes: 0, packets: 0 })
+    }
+
+    /// Grants one packet whatever the window says, on a path that is not the one in favour.
+    pub fn open_for_probe(&mut self, now: Instant) -> Burst {
+        let path = self.paths.another(now);
+        Burst {
+            port: self.paths[path].port,
+            run: Run { path, bytes: 0, packets: 1 },
+            room: 1,
+            bytes: 0,
+            packets: 0,
+        }
+    }
+
+    /// Accounts for a burst, and says whether it had any packets.
+    pub fn close(&mut self, now: Instant, link: &Link, burst: Burst) -> bool {
+        // A burst with room to spare has run out of packets, which ends its run.
+        self.run = Some(burst.run).filter(|run| run.packets > 0 && burst.room == 0);
+        if burst.packets == 0 {
+            return false;
+        }
+        let path = burst.path();
+        self.paths[path].packets_sent += u64::from(burst.packets);
+        self.paths.sent(path, burst.bytes, &link.settings);
+        let context = self.context(path);
+        context.signal(|algorithm| algorithm.on_sent(now, burst.bytes));
+        if let Some(rate) = context.limit.rate {
+            let slack = Nanos::from(link.settings.platform.pacing_slack);
+            let start = context.next_send.max(Instant::from_nanos(now.as_nanos().saturating_sub(slack.0)));
+            context.next_send = start + Nanos(u64::from(burst.bytes) * 8_000_000_000 / rate.bps().max(8_000));
+        }
+        true
+    }
+
+    /// Counts bytes as in flight until they are `delivered`, `lost` or `forgotten`.
+    #[inline]
+    pub fn launched(&mut self, path: PathId, bytes: u32) {
+        self.paths[path].in_flight += u64::from(bytes);
+        self.context(path).in_flight += u64::from(bytes);
+    }
+
+    /// Stops counting bytes as in flight, and draws no conclusion.
+    #[inline]
+    pub fn forgotten(&mut self, path: PathId, bytes: u32) {
+        self.paths[path].in_flight -= u64::from(bytes);
+        self.context(path).in_flight -= u64::from(bytes);
+    }
+
+    pub fn lost(&mut self, now: Instant, path: PathId, loss: &Loss) {
+        self.paths[path].packets_lost += 1;
+        self.context(path).signal(|algorithm| algorithm.on_loss(now, loss));
+    }
+
+    /// Starts reading an acknowledgment that came from `port`.
+    pub fn begin_ack(&mut self, header: &Header, port: u16) {
+        self.marked = if header.bth.becn { self.named_path(port) } else { None };
+    }
+
+    #[inline]
+    pub fn delivered(&mut self, path: PathId, bytes: u32) {
+        self.forgotten(path, bytes);
+        let context = self.context(path);
+        context.acked = context.acked.saturating_add(bytes);
+    }
+
+    /// The packet that ended a run on `path` was acknowledged after `rtt`.
+    pub fn run_returned(&mut self, now: Instant, path: PathId, rtt: Nanos) {
+        let usual = self.rtt.smoothed;
+        let is_prompt = !self.rtt.is_known() || rtt <= usual + usual / 4;
+        self.paths[path].measure(rtt);
+        self.paths.judge(now, path, rtt, is_prompt && self.marked != Some(path));
+        self.rtt.update(rtt);
+        // Of several runs in one acknowledgment, all but the last have also waited for it.
+        let context = self.context(path);
+        context.sample = Some(context.sample.map_or(rtt, |other| other.min(rtt)));
+    }
+
+    /// Tells each context what the acknowledgment showed it.
+    pub fn end_ack(&mut self, now: Instant) {
+        let count = self.contexts.len();
+        let marked = self.marked.take().map(|path| path.index() % count);
+        for (index, context) in self.contexts.iter_mut().enumerate() {
+            let marked = marked == Some(index);
+            if context.acked > 0 || marked {
+                let bytes = std::mem::take(&mut context.acked);
+                let rtt = context.sample.take().map(Into::into);
+                let ack = Ack { bytes, in_flight: context.in_flight + u64::from(bytes), rtt, marked };
+                context.signal(|algorithm| algorithm.on_ack(now, &ack));
+            }
+        }
+    }
+
+    /// The path that a mark from `port` is about. Cards send CNPs from port 0, which stands for the first.
+    fn named_path(&mut self, port: u16) -> Option<PathId> {
+        if self.contexts.is_empty() {
+            return None;
+        }
+        let path = self.paths.with_port(port).unwrap_or_default();
+        self.paths[path].marks += 1;
+        Some(path)
+    }
+
+    pub fn on_cnp(&mut self, now: Instant, port: u16) {
+        if let Some(path) = self.named_path(port) {
+            self.context(path).signal(|algorithm| algorithm.on_cnp(now));
+        }
+    }
+
+    pub fn on_slow_signal(&mut self, now: Instant, link: &Link, port: u16) {
+        if let Some(path) = self.paths.with_port(port) {
+            self.paths.slow_signal(now, path, &link.settings);
+        }
+    }
+
+    /// The source port and the header of an RTT probe that is due.
+    pub fn due_probe(&mut self, now: Instant, link: &Link) -> Option<(u16, RttEth)> {
+        let path = self.paths.due_probe(now, &link.settings, || self.rtt.rto(&link.settings.platform))?;
+        Some((
+            self.paths[path].port,
+            RttEth { context: path.index() as u32, tx1: now.as_nanos() as u32, ..RttEth::default() },
+        ))
+    }
+
+    pub fn on_probe(&mut self, now: Instant, mut probe: RttEth) {
+        let port = self.paths.all().get(probe.context as usize).map(|path| path.port);
+        let Some(id) = port.and_then(|port| self.paths.with_port(port)) else { return };
+        probe.rx2 = now.as_nanos() as u32;
+        let path = &mut self.paths[id];
+        path.answered();
+        path.measure(probe.whole_rtt().into());
+        path.last_probe = Some((probe.network_rtt().into(), probe.host_delay().into()));
+        self.context(id).signal(|algorithm| algorithm.on_probe(now, &probe));
+    }
+
+    pub fn status(&self, now: Instant) -> CongestionStatus {
+        let known = |rtt: Nanos| (rtt > Nanos(0)).then(|| rtt.into());
+        let window = |context: &Context| Some(context.limit.window).filter(|window| *window < u64::MAX / 512);
+        let own = |index: usize| self.contexts.get(index).filter(|_| self.contexts.len() > 1);
+        let paths = self.paths.in_use().iter().enumerate().map(|(index, path)| PathStatus {
+            port: path.port,
+            state: path.state(now),
+            rtt: known(path.rtt),
+            network_rtt: path.last_probe.map(|(network, _)| network.into()),
+            host_delay: path.last_probe.map(|(_, host)| host.into()),
+            window: own(index).and_then(window),
+            rate: own(index).and_then(|context| context.limit.rate),
+            packets_sent: path.packets_sent,
+            packets_lost: path.packets_lost,
+            marks: path.marks,
+        });
+        let total = |of: &dyn Fn(&Context) -> Option<u64>| {
+            self.contexts.iter().map(of).reduce(|a, b| Some(a? + b?)).flatten()
+        };
+        CongestionStatus {
+            window: total(&window),
+            rate: total(&|context| Some(context.limit.rate?.bps())).map(Rate::from_bps),
+            in_flight: self.contexts.iter().map(|context| context.in_flight).sum(),
+            rtt: known(self.rtt.smoothed),
+            paths: paths.collect(),
+        }
+    }
+}
+
+/// The full packets that make one burst.
+pub(crate) fn burst_packets(platform: &crate::Platform, mtu: crate::Mtu) -> u32 {
+    (platform.burst_bytes / (mtu.bytes() + Header::MAX_LEN as u32)).clamp(1, platform.burst_packets)
+}

@@ -1,0 +1,166 @@
+//! What is fixed about a QP's connection, and the context that every part of the transport works in.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use veroce_wire::{Ecn, Envelope, Header, Opcode, Protocol, Psn, Qpn, Service, TrafficClass};
+
+use crate::congestion::{Choice, burst_packets};
+use crate::time::Nanos;
+use crate::{Access, Counters, Host, Instant, Mtu, Outgoing, Payload, QpAttributes, Route, Settings};
+
+/// InfiniBand's unit of ACK timeout.
+const TIMEOUT_UNIT: Nanos = Nanos(4096);
+/// What a responder resends by, while its QP is only ready to receive and so has no timeout of its own.
+const DEFAULT_TIMEOUT: u8 = 14;
+const DEFAULT_RETRIES: u8 = 7;
+
+/// A QP's attributes and settings, in the form that the datapath reads.
+#[derive(Debug)]
+pub(crate) struct Link {
+    pub qpn: Qpn,
+    pub service: Service,
+    pub settings: Arc<Settings>,
+    /// The headers of a packet on the first path.
+    pub envelope: Envelope,
+    pub peer: Qpn,
+    pub mtu: Mtu,
+    pub burst_packets: u32,
+    pub access: Access,
+    pub qkey: u32,
+    pub max_reads: u32,
+    pub rnr_timer: u8,
+    pub rnr_retry: u8,
+    pub retry_count: u8,
+    /// How long a silent peer is waited for, unless for ever.
+    pub patience: Option<Nanos>,
+    entropy: u32,
+}
+
+impl Link {
+    pub fn new(qpn: Qpn, service: Service, settings: Arc<Settings>, attributes: &QpAttributes) -> Self {
+        let nowhere = Ipv4Addr::UNSPECIFIED.into();
+        let route = attributes.route.unwrap_or(Route::new(nowhere, nowhere));
+        let protocol = match attributes.protocol.unwrap_or(settings.protocol) {
+            // UC and UD have nothing to recover, so they have no veRoCE format.
+            Protocol::Veroce if service != Service::Rc => Protocol::RoceV2,
+            protocol => protocol,
+        };
+        let peer = attributes.peer.unwrap_or_default();
+        let mtu = attributes.mtu.unwrap_or(settings.mtu);
+        let retry_count = attributes.retry_count.unwrap_or(DEFAULT_RETRIES);
+        let timeout = attributes.timeout.unwrap_or(DEFAULT_TIMEOUT);
+        let promised = TIMEOUT_UNIT * (1 << timeout) * (u64::from(retry_count) + 1);
+        Self {
+            qpn,
+            service,
+            envelope: envelope(&settings, protocol, &route, entropy(&route, qpn, peer)),
+            peer,
+            mtu,
+            burst_packets: burst_packets(&settings.platform, mtu),
+            access: attributes.access.unwrap_or_default(),
+            qkey: attributes.qkey.unwrap_or_default(),
+            // Cards keep this as a power of two, so that 0 means 1.
+            max_reads: attributes.max_reads.unwrap_or(1).max(1).into(),
+            rnr_timer: attributes.rnr_timer.unwrap_or_default(),
+            rnr_retry: attributes.rnr_retry.unwrap_or_default(),
+            retry_count,
+            patience: (timeout != 0).then(|| promised.max(settings.platform.min_patience.into())),
+            entropy: entropy(&route, qpn, peer),
+            settings,
+        }
+    }
+
+    pub fn cc(&self) -> &Choice {
+        self.settings.cc_for(self.envelope.traffic_class.dscp())
+    }
+
+    pub fn path_count(&self) -> usize {
+        if self.envelope.protocol == Protocol::Veroce {
+            self.settings.paths.clamp(1, Settings::MAX_PATHS).into()
+        } else {
+            1
+        }
+    }
+
+    /// The source port of a path. It does not depend on how many paths there are.
+    pub fn port(&self, path: usize) -> u16 {
+        port(&self.settings, self.entropy, path as u32)
+    }
+
+    /// The headers of a datagram.
+    pub fn envelope_to(&self, route: &Route, peer: Qpn) -> Envelope {
+        envelope(&self.settings, self.envelope.protocol, route, entropy(route, self.qpn, peer))
+    }
+}
+
+fn entropy(route: &Route, a: Qpn, b: Qpn) -> u32 {
+    // The golden ratio's multiplier spreads neighbouring numbers over the high bits.
+    let flow = if route.flow_label == 0 {
+        u64::from(a.get()) << 24 | u64::from(b.get())
+    } else {
+        route.flow_label.into()
+    };
+    (flow.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 40) as u32
+}
+
+fn port(settings: &Settings, entropy: u32, path: u32) -> u16 {
+    let ports = u32::from(settings.platform.ports.max(1));
+    settings
+        .platform
+        .first_port
+        .wrapping_add(if path < ports { (entropy + path) % ports } else { path } as u16)
+}
+
+fn envelope(settings: &Settings, protocol: Protocol, route: &Route, entropy: u32) -> Envelope {
+    let dscp =
+        Some(TrafficClass(route.traffic_class).dscp()).filter(|dscp| *dscp != 0).unwrap_or(settings.dscp);
+    Envelope {
+        protocol,
+        source: route.source,
+        destination: route.destination,
+        source_port: port(settings, entropy, 0),
+        traffic_class: TrafficClass::new(dscp, Ecn::Ect0),
+    }
+}
+
+/// One call into a QP.
+pub(crate) struct Cx<'a, H> {
+    pub now: Instant,
+    pub host: &'a mut H,
+    pub link: &'a Link,
+    pub counters: &'a mut Counters,
+}
+
+impl<H: Host> Cx<'_, H> {
+    /// A header for the peer.
+    #[inline]
+    pub fn header(&self, opcode: Opcode, psn: Psn) -> Header {
+        Header::new(opcode, self.link.peer, psn)
+    }
+
+    /// Sends to the peer from `port`.
+    #[inline]
+    pub fn send(&mut self, port: u16, header: &Header, payload: Payload<'_>) {
+        let mut envelope = Envelope { source_port: port, ..self.link.envelope };
+        if header.bth.opcode == Opcode::CNP {
+            envelope.traffic_class = TrafficClass::new(self.link.settings.cnp_dscp, Ecn::Ect0);
+        }
+        self.host.send(Outgoing { envelope, header, payload });
+    }
+
+    /// Sends a request or a response, and counts it.
+    #[inline]
+    pub fn send_data(&mut self, port: u16, header: &Header, payload: Payload<'_>) {
+        self.counters.packets_sent += 1;
+        self.counters.packets_retransmitted += u64::from(header.bth.retransmission);
+        self.counters.bytes_sent += payload.len() as u64;
+        self.send(port, header, payload);
+    }
+
+    #[inline]
+    pub fn count_accepted(&mut self, payload: &[u8]) {
+        self.counters.packets_received += 1;
+        self.counters.bytes_received += payload.len() as u64;
+    }
+}

@@ -1,0 +1,333 @@
+//! The veRoCE responder: it places requests as they arrive, and finishes them in order.
+//!
+//! Each packet goes through the same steps: window, numbering, length, resources and keys, placement, mark.
+//! It is marked only once nothing can refuse it. The packet that ends a message then waits for its turn.
+
+use std::collections::VecDeque;
+
+use veroce_wire::{Header, Kind, Msn, Nak, Opcode, Psn, RqMsn, Syndrome};
+
+use super::placement::Placement;
+use super::responses::{Answer, Responses};
+use super::scoreboard::Network;
+use super::sender::Sender;
+use super::window::Window;
+use crate::congestion::{Congestion, Echo};
+use crate::qp::access::{self, Places, Refusal};
+use crate::qp::receive_queue::ReceiveQueue;
+use crate::qp::retry::AckDue;
+use crate::qp::{Cx, Link, earliest};
+use crate::{Access, Failure, Host, Incoming, Instant, MAX_MESSAGE, MAX_READS, Ordering, Pool};
+
+/// A requester may have had a whole set of responses whose acknowledgment was lost, and asked for as many again.
+const MAX_RESPONSES: usize = 2 * MAX_READS as usize;
+
+/// The last packet of a message, which arrived beyond a hole.
+#[derive(Debug)]
+struct Held {
+    header: Header,
+    payload_len: u32,
+    /// The payload, if it is not placed yet.
+    unplaced: Vec<u8>,
+}
+
+#[derive(Debug)]
+pub(super) struct Responder {
+    pub requests: Window,
+    placement: Placement,
+    /// In order of PSN.
+    held: VecDeque<Held>,
+    /// The RQMSN of the oldest receive request.
+    rq_msn: RqMsn,
+    /// The earliest packet refused, which is NAKed only when it is aPSN + 1.
+    refused: Option<(Psn, Refusal)>,
+    owes_rnr: bool,
+    /// Packet aPSN + 1 has failed for good, so nothing more is taken.
+    is_failing: bool,
+    responses: Responses,
+    sender: Sender,
+}
+
+impl Responder {
+    /// Both spaces start at the requester's first PSN.
+    pub fn new(first: Psn, messages: u32) -> Self {
+        Self {
+            requests: Window::new(first, Msn::new(messages), [Opcode::ACK, Opcode::SACK]),
+            placement: Placement::default(),
+            held: VecDeque::new(),
+            rq_msn: RqMsn::new(messages),
+            refused: None,
+            owes_rnr: false,
+            is_failing: false,
+            responses: Responses::new(first, Msn::new(messages) + 1),
+            sender: Sender::new(first),
+        }
+    }
+
+    #[inline]
+    pub fn on_request(
+        &mut self,
+        cx: &mut Cx<'_, impl Host>,
+        (receives, echo): (&mut ReceiveQueue, &mut Echo),
+        packet: &Incoming<'_>,
+    ) -> Result<(), Failure> {
+        self.sender.revive(cx.now);
+        if self.is_failing || !self.requests.admit(cx, packet) {
+            return Ok(());
+        }
+        let (header, payload) = (packet.header, packet.payload);
+        let psn = header.bth.psn;
+        if !self.is_well_numbered(cx.link, header, payload) {
+            cx.counters.dropped_malformed += 1;
+            return Ok(());
+        }
+        if let Err(refusal) = self.accept(cx, receives, header, payload) {
+            cx.counters.dropped_no_resource += u64::from(!matches!(refusal, Refusal::Fatal(_)));
+            if self.refused.is_none_or(|(earliest, _)| !psn.is_after(earliest)) {
+                self.refused = Some((psn, refusal));
+            }
+            if header.bth.ack_request && self.requests.ack != AckDue::No {
+                self.requests.ack = AckDue::Now;
+            }
+            return if psn == self.requests.next() { self.refuse_in_turn(cx, receives) } else { Ok(()) };
+        }
+        self.refused.take_if(|(refused, _)| *refused == psn);
+        self.requests.mark(cx, echo, packet);
+        if psn != self.requests.next() {
+            return Ok(());
+        }
+        self.owes_rnr = false;
+        let mut outcome = Ok(());
+        if header.bth.opcode.position().ends() {
+            outcome = self.finish(cx, receives, header, payload.len() as u32);
+        } else {
+            self.requests.next_po += 1;
+        }
+        while outcome.is_ok() && self.requests.step() {
+            outcome = self.finish_held(cx, receives);
+        }
+        if let Err(failure) = outcome {
+            (self.refused, self.is_failing) = (Some((self.requests.next(), failure.into())), true);
+        }
+        self.placement.forget_before(self.requests.next());
+        self.refuse_in_turn(cx, receives)
+    }
+
+    /// Each message takes at least one PSN and at most one receive request, which bounds a packet's numbers.
+    #[inline]
+    fn is_well_numbered(&self, link: &Link, header: &Header, payload: &[u8]) -> bool {
+        let opcode = header.bth.opcode;
+        let packets_ahead = header.bth.psn.distance_from(self.requests.next());
+        let messages_ahead = header.msn.distance_from(self.requests.msn + 1);
+        let po = if opcode.position().starts() { 0 } else { header.po };
+        let fits = match messages_ahead {
+            0 => po == self.requests.next_po + packets_ahead,
+            _ => messages_ahead.saturating_add(po) <= packets_ahead,
+        };
+        fits && po < MAX_MESSAGE / link.mtu.bytes()
+            && (po > 0 || opcode.position().starts())
+            && (opcode.kind() != Kind::Write || header.reth.len as usize == payload.len())
+            && (!takes_receive(opcode) || header.rq_msn.distance_from(self.rq_msn) <= messages_ahead)
+    }
+
+    /// Checks a packet, places what need not wait, and holds what must.
+    #[inline]
+    fn accept(
+        &mut self,
+        cx: &mut Cx<'_, impl Host>,
+        receives: &mut ReceiveQueue,
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<(), Refusal> {
+        let opcode = header.bth.opcode;
+        let (psn, next) = (header.bth.psn, self.requests.next());
+        let ends = opcode.position().ends();
+        let ahead = header.rq_msn.distance_from(self.rq_msn) as usize;
+        access::check_payload_len(cx, header, payload.len())?;
+        let mut places = Places::new();
+        match opcode.kind() {
+            Kind::Send => receives.locate(
+                cx.host,
+                ahead,
+                (offset(cx.link, header).into(), payload.len()),
+                &mut places,
+            )?,
+            Kind::Write => {
+                places.push(access::remote(cx, header.reth, Access::REMOTE_WRITE)?);
+                if opcode.has_immediate() {
+                    receives.claim(cx.host, ahead)?;
+                }
+            }
+            _ if self.responses.len() >= MAX_RESPONSES => return Err(Refusal::Busy),
+            // Their keys are checked in their turn, after any invalidation before them.
+            _ => {}
+        }
+        let is_last_of_write = ends && opcode.kind() == Kind::Write;
+        let waits = is_last_of_write && psn != next && cx.link.settings.ordering == Ordering::Strict;
+        if ends && psn != next {
+            let unplaced = cx.host.pool().copy(if waits { payload } else { &[] }).ok_or(Refusal::Busy)?;
+            let position = self.held.partition_point(|held| psn.is_after(held.header.bth.psn));
+            self.held.insert(position, Held { header: *header, payload_len: payload.len() as u32, unplaced });
+        }
+        if !waits {
+            for (place, bytes) in access::pieces(&places, payload) {
+                self.placement.store(cx, (psn, next), place, bytes, is_last_of_write);
+            }
+        }
+        Ok(())
+    }
+
+    /// Passes packet aPSN + 1, which arrived earlier.
+    fn finish_held(
+        &mut self,
+        cx: &mut Cx<'_, impl Host>,
+        receives: &mut ReceiveQueue,
+    ) -> Result<(), Failure> {
+        let psn = self.requests.next();
+        let is_due = self.held.front().is_some_and(|held| held.header.bth.psn == psn);
+        let Some(held) = is_due.then(|| self.held.pop_front()).flatten() else {
+            self.requests.next_po += 1;
+            return Ok(());
+        };
+        let mut placed = Ok(());
+        if !held.unplaced.is_empty() {
+            // The region may have gone while the packet waited.
+            placed = access::remote(cx, held.header.reth, Access::REMOTE_WRITE)
+                .map(|place| self.placement.store(cx, (psn, psn), place, &held.unplaced, true));
+        }
+        cx.host.pool().give_back(held.unplaced);
+        placed?;
+        self.finish(cx, receives, &held.header, held.payload_len)
+    }
+
+    /// Ends the message whose last packet is aPSN + 1.
+    #[inline]
+    fn finish(
+        &mut self,
+        cx: &mut Cx<'_, impl Host>,
+        receives: &mut ReceiveQueue,
+        header: &Header,
+        payload_len: u32,
+    ) -> Result<(), Failure> {
+        let opcode = header.bth.opcode;
+        let is_in_order = header.msn == self.requests.msn + 1
+            && offset(cx.link, header) / cx.link.mtu.bytes() == self.requests.next_po
+            && (!takes_receive(opcode) || header.rq_msn == self.rq_msn);
+        if !is_in_order {
+            return Err(Failure::InvalidRequest("its MSN, RQMSN or packet offset is out of order"));
+        }
+        match opcode.kind() {
+            _ if takes_receive(opcode) => {
+                receives.complete(cx, header, offset(cx.link, header) + payload_len, None)?;
+                self.rq_msn += 1;
+            }
+            Kind::ReadRequest => {
+                access::remote(cx, header.reth, Access::REMOTE_READ)?;
+                self.responses.push(cx.link.mtu, header, Answer::Read(header.reth));
+            }
+            Kind::CompareSwap | Kind::FetchAdd => {
+                self.responses.push(cx.link.mtu, header, Answer::Atomic(access::atomic(cx, header)?))
+            }
+            _ => {}
+        }
+        self.requests.msn += 1;
+        self.requests.next_po = 0;
+        Ok(())
+    }
+
+    /// Acts on a refusal once its packet is aPSN + 1. An error also waits for the responses to earlier requests.
+    #[inline]
+    fn refuse_in_turn(
+        &mut self,
+        cx: &mut Cx<'_, impl Host>,
+        receives: &mut ReceiveQueue,
+    ) -> Result<(), Failure> {
+        match self.refused {
+            Some((psn, _)) if psn != self.requests.next() => {}
+            Some((_, Refusal::Fatal(failure))) if self.responses.len() == 0 => return Err(failure),
+            Some((_, Refusal::Fatal(_))) => self.is_failing = true,
+            Some((_, Refusal::NotReady)) => {
+                self.owes_rnr = receives.claim(cx.host, 0).is_err();
+                self.refused = None;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn on_ack(
+        &mut self,
+        cx: &mut Cx<'_, impl Host>,
+        net: &mut Network<'_>,
+        receives: &mut ReceiveQueue,
+        header: &Header,
+    ) -> Result<(), Failure> {
+        self.sender.revive(cx.now);
+        self.sender.on_ack(cx, net, header);
+        self.responses.retire(self.sender.scoreboard.unacked());
+        self.refuse_in_turn(cx, receives)
+    }
+
+    #[inline]
+    pub fn transmit(
+        &mut self,
+        cx: &mut Cx<'_, impl Host>,
+        net: &mut Network<'_>,
+    ) -> Result<Option<u16>, Failure> {
+        let port = self.sender.transmit(cx, net, &mut self.responses)?;
+        if self.responses.acknowledged.take().is_some_and(|psn| psn + 1 == self.requests.next())
+            && !self.requests.has_hole()
+        {
+            self.requests.ack = AckDue::No;
+        }
+        Ok(port)
+    }
+
+    #[inline]
+    pub fn owes_ack(&self) -> bool {
+        self.owes_rnr || self.requests.owes_ack()
+    }
+
+    pub fn acknowledge(&mut self, cx: &mut Cx<'_, impl Host>, echo: &mut Echo, open_port: Option<u16>) {
+        if std::mem::take(&mut self.owes_rnr) {
+            cx.counters.rnr_naks_sent += 1;
+            self.requests.send_nak(cx, Syndrome::Rnr(cx.link.rnr_timer));
+        }
+        self.requests.acknowledge(cx, echo, open_port);
+    }
+
+    pub fn last_ack(&self, cx: &Cx<'_, impl Host>, nak: Option<Nak>) -> Option<Header> {
+        let mut header = self.requests.header(cx, nak.map_or(Syndrome::ACK, Syndrome::Nak));
+        header.bth.psn = self.responses.rejected.unwrap_or(header.bth.psn);
+        (nak.is_some() || self.requests.has_received).then_some(header)
+    }
+
+    pub fn release(&mut self, pool: &mut Pool) {
+        self.held.drain(..).for_each(|held| pool.give_back(held.unplaced));
+    }
+
+    #[inline]
+    pub fn deadline(&self, link: &Link, congestion: &Congestion) -> Option<Instant> {
+        earliest([self.requests.ack.deadline(), self.sender.deadline(link, congestion)])
+    }
+
+    pub fn on_timer(&mut self, cx: &mut Cx<'_, impl Host>, net: &mut Network<'_>) {
+        self.requests.ack.on_timer(cx.now);
+        // The requester may have all that it needs, and be gone. If not, its own timer reports the failure.
+        if self.sender.on_timer(cx, net).is_err() {
+            self.sender.stop(net);
+        }
+    }
+}
+
+#[inline]
+fn takes_receive(opcode: Opcode) -> bool {
+    opcode.kind() == Kind::Send || opcode.has_immediate()
+}
+
+/// Where in its message a packet's payload starts.
+#[inline]
+fn offset(link: &Link, header: &Header) -> u32 {
+    if header.bth.opcode.position().starts() { 0 } else { header.po * link.mtu.bytes() }
+}

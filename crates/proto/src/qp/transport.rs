@@ -1,0 +1,129 @@
+//! The part in which the services and protocols differ. Everything else about a QP is shared.
+
+use veroce_wire::{Header, Nak, Protocol, Psn, Service};
+
+use super::go_back_n::GoBackN;
+use super::selective::Selective;
+use super::unreliable::Unreliable;
+use super::{Cx, Link, Queues};
+use crate::congestion::Congestion;
+use crate::{Failure, Host, Incoming, Instant};
+
+#[derive(Debug, Default)]
+pub(super) enum Transport {
+    /// Before RTR, and after an error.
+    #[default]
+    Closed,
+    Unreliable(Unreliable),
+    GoBackN(Box<GoBackN>),
+    Selective(Box<Selective>),
+}
+
+impl Transport {
+    pub fn new(link: &Link, expected: Psn, messages: u32) -> Self {
+        match (link.service, link.envelope.protocol) {
+            (Service::Rc, Protocol::Veroce) => Self::Selective(Box::new(Selective::new(expected, messages))),
+            (Service::Rc, _) => Self::GoBackN(Box::new(GoBackN::new(expected))),
+            _ => Self::Unreliable(Unreliable::new(expected)),
+        }
+    }
+
+    pub fn begin_sending(&mut self, first: Psn, messages: u32) {
+        match self {
+            Self::GoBackN(rc) => rc.begin_sending(first),
+            Self::Selective(rc) => rc.begin_sending(first, messages),
+            _ => {}
+        }
+    }
+
+    #[inline]
+    pub fn receive(
+        &mut self,
+        cx: &mut Cx<'_, impl Host>,
+        queues: &mut Queues,
+        packet: &Incoming<'_>,
+    ) -> Result<(), Failure> {
+        match self {
+            Self::Closed => Ok(()),
+            Self::Unreliable(unreliable) => unreliable.receive(cx, queues, packet),
+            Self::GoBackN(rc) => rc.receive(cx, queues, packet),
+            Self::Selective(rc) => rc.receive(cx, queues, packet),
+        }
+    }
+
+    #[inline]
+    pub fn transmit(&mut self, cx: &mut Cx<'_, impl Host>, queues: &mut Queues) -> Result<bool, Failure> {
+        match self {
+            Self::Closed => Ok(false),
+            Self::Unreliable(unreliable) => unreliable.transmit(cx, queues),
+            Self::GoBackN(rc) => rc.transmit(cx, queues),
+            Self::Selective(rc) => rc.transmit(cx, queues),
+        }
+    }
+
+    #[inline]
+    pub fn has_control(&self) -> bool {
+        match self {
+            Self::GoBackN(rc) => rc.has_control(),
+            Self::Selective(rc) => rc.has_control(),
+            _ => false,
+        }
+    }
+
+    #[inline]
+    pub fn transmit_control(&mut self, cx: &mut Cx<'_, impl Host>) {
+        match self {
+            Self::GoBackN(rc) => rc.transmit_control(cx),
+            Self::Selective(rc) => rc.transmit_control(cx),
+            _ => {}
+        }
+    }
+
+    #[inline]
+    pub fn deadline(&self, link: &Link, queues: &Queues) -> Option<Instant> {
+        match self {
+            Self::GoBackN(rc) => rc.deadline(link),
+            Self::Selective(rc) => rc.deadline(link, queues),
+            _ => None,
+        }
+    }
+
+    pub fn on_timer(&mut self, cx: &mut Cx<'_, impl Host>, queues: &Queues) -> Result<(), Failure> {
+        match self {
+            Self::GoBackN(rc) => rc.on_timer(cx),
+            Self::Selective(rc) => rc.on_timer(cx, queues),
+            _ => Ok(()),
+        }
+    }
+
+    /// The acknowledgments that sum up what has been taken, in the request space and in the response space.
+    pub fn last_acks(&self, cx: &Cx<'_, impl Host>, nak: Option<Nak>) -> [Option<Header>; 2] {
+        match self {
+            Self::GoBackN(rc) => rc.last_ack(cx, nak),
+            Self::Selective(rc) => rc.last_ack(cx, nak),
+            _ => [None; 2],
+        }
+    }
+
+    pub fn close(&mut self, host: &mut impl Host) {
+        if let Self::Selective(mut rc) = std::mem::take(self) {
+            rc.release(host.pool());
+        }
+    }
+
+    pub fn congestion(&self) -> Option<&Congestion> {
+        match self {
+            Self::GoBackN(rc) => Some(&rc.congestion),
+            Self::Selective(rc) => Some(&rc.congestion),
+            _ => None,
+        }
+    }
+
+    pub fn reconfigure(&mut self, link: &Link) {
+        match self {
+            Self::GoBackN(rc) => rc.congestion.reconfigure(link),
+            Self::Selective(rc) => rc.congestion.reconfigure(link),
+            _ => {}
+        }
+    }
+}
