@@ -6,7 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod attributes;
-
+pub mod cm;
 pub mod congestion;
 mod counters;
 mod failure;
