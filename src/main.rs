@@ -6,7 +6,6 @@ mod doctor;
 mod launch;
 mod manage;
 mod manual;
-#[allow(dead_code)]
 mod options;
 mod sim;
 mod soak;

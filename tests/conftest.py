@@ -12,6 +12,7 @@ def test_two_hosts(make_lab):
 import contextlib
 import os
 import shutil
+import signal
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,6 +21,22 @@ import pytest
 from support import REPOSITORY, Host, Lab
 from support.hosts import Word
 from support.namespaces import lone_host, two_hosts
+from support.placements import Placement, place
+
+
+def pytest_configure() -> None:
+    # So that `timeout` and CI runners, like Ctrl-C, leave no namespace or process behind.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests that CI has no time for")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
 
 
 @contextlib.contextmanager
@@ -71,3 +88,9 @@ def make_lab(veroce: Path, directory: Path) -> Iterator[Callable[..., Lab]]:
             return labs.enter_context(two_hosts(veroce, directory, *shape, mtu=mtu))
 
         yield make
+
+
+@pytest.fixture
+def placement(request: pytest.FixtureRequest, make_lab: Callable[..., Lab]) -> Placement:
+    """Takes a name from `support.placements` as its indirect parameter."""
+    return place(request.param, lambda: request.getfixturevalue("host"), make_lab)

@@ -3,13 +3,18 @@
 mod environment;
 mod library;
 
+use std::env;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{self, PathBuf};
 use std::process::{self, ExitCode};
 
 use environment::{Environment, Format};
+use veroce_device::settings::FILE_VARIABLE;
+use veroce_proto::{Key, Settings};
+
+use crate::options::Options;
 
 /// The statuses with which a shell reports a command that it could not start.
 const NOT_EXECUTABLE: u8 = 126;
@@ -44,15 +49,35 @@ pub struct Setup {
     /// Unpack the verbs library here, not in the user's cache
     #[arg(long, value_name = "DIR", value_hint = clap::ValueHint::DirPath)]
     library_dir: Option<PathBuf>,
+    #[command(flatten)]
+    options: Options,
 }
 
 impl Setup {
     fn environment(&self) -> anyhow::Result<Environment> {
+        let settings = self.settings_as_variables()?;
         let directory = match &self.library_dir {
             Some(directory) => library::unpack_into(directory)?,
             None => library::unpack()?,
         };
-        Ok(Environment::new(&directory, Vec::new()))
+        Ok(Environment::new(&directory, settings))
+    }
+
+    /// Checks every setting, and spells out what the flags and the settings file say. So the program can
+    /// change its directory, or run on a host that lacks the file, and still mean the same.
+    fn settings_as_variables(&self) -> anyhow::Result<Vec<(String, OsString)>> {
+        let mut settings = self.options.settings()?;
+        settings.pcap = settings.pcap.map(path::absolute).transpose()?;
+        let defaults = Settings::default();
+        let given = |key: &Key| self.options.given.iter().any(|(flag, _)| flag.name == key.name);
+        let mut variables: Vec<_> = (Settings::keys().iter())
+            .filter(|key| given(key) || key.get(&settings) != key.get(&defaults))
+            .map(|key| (key.variable(), key.get(&settings).into()))
+            .collect();
+        if env::var_os(FILE_VARIABLE).is_some() {
+            variables.push((FILE_VARIABLE.to_owned(), OsString::new()));
+        }
+        Ok(variables)
     }
 }
 
