@@ -1,0 +1,57 @@
+//! What the UDP datapath and the packet datapath have in common.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::time::Duration;
+
+use veroce_proto::Instant;
+use veroce_wire::Envelope;
+
+use super::share::Group;
+use super::{Diagnosis, Inbox, Interface, NetError, socket};
+
+/// A way to put packets on an interface and to take them off it.
+pub(super) trait Datapath: Send {
+    /// Starts to receive on those of the interface's addresses that are new.
+    fn listen(&mut self, interface: &Interface, group: &Group) -> Result<(), NetError>;
+
+    /// The sockets to read from. The list only grows, and the first is the likeliest to have traffic.
+    fn socket(&self, index: usize) -> Option<BorrowedFd<'_>>;
+
+    /// Moves up to `count` waiting datagrams from one socket to the inbox, and says how many it read.
+    fn receive(&mut self, socket: usize, count: usize, inbox: &mut Inbox) -> usize;
+
+    /// Gets ready to send in this envelope, and changes its source port if that one cannot be had.
+    fn prepare(&mut self, now: Instant, envelope: &mut Envelope) -> io::Result<()>;
+
+    /// Whether [`send`](Self::send) takes several packets at once.
+    fn takes_batches(&self) -> bool;
+
+    /// Sends sealed packets, in the envelope last prepared, with IPv4 IDs from 0.
+    fn send(
+        &mut self,
+        now: Instant,
+        envelope: &Envelope,
+        packets: &[u8],
+        segment_len: usize,
+    ) -> io::Result<()>;
+
+    /// What the datapath has learnt about a destination that does not answer.
+    fn diagnose(&mut self, now: Instant, envelope: &Envelope) -> Option<Diagnosis>;
+}
+
+/// Sends, waiting briefly if the socket is full: the interface is draining it, and a loss costs more.
+#[inline]
+pub(super) fn send_patiently(
+    socket: &impl AsRawFd,
+    mut send: impl FnMut() -> io::Result<()>,
+) -> io::Result<()> {
+    const PATIENCE: Duration = Duration::from_millis(2);
+    match send() {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+            socket::poll(&mut [socket::interest(socket.as_raw_fd(), libc::POLLOUT)], PATIENCE);
+            send()
+        }
+        outcome => outcome,
+    }
+}

@@ -1,0 +1,170 @@
+//! Why a peer is silent, as far as this host can find out.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+use std::{fmt, io};
+
+use nix::sys::socket::{MsgFlags, connect, send};
+use veroce_proto::Instant;
+use veroce_wire::{Envelope, Header, Opcode, Protocol, Psn, Qpn, ROCEV2_PORT, VEROCE_PORT};
+
+use super::{Descriptor, socket};
+
+/// Why a peer is silent. It reads as the end of "gave up on 10.0.0.7: ...".
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Diagnosis {
+    NoListener {
+        port: u16,
+    },
+    /// veRoCE's port is closed, and RoCEv2's is not.
+    OtherProtocol,
+    MtuTooBig {
+        path_mtu: u32,
+    },
+    Unreachable,
+    Forbidden,
+    /// The peer is behind a router, and the protocol is RoCEv1.
+    NotRoutable,
+}
+
+impl Diagnosis {
+    pub fn help(&self) -> &'static str {
+        match self {
+            Self::NoListener { port: VEROCE_PORT } => {
+                "check that the peer's program is still running; if the peer is a RoCEv2 card, run with --protocol rocev2"
+            }
+            Self::NoListener { .. } => "check that the peer's program is still running, and on that address",
+            Self::OtherProtocol => "the peer speaks only RoCEv2: run with --protocol rocev2",
+            Self::MtuTooBig { .. } => {
+                "give the QP a smaller path MTU, or set the same MTU on every link; `veroce doctor HOST` measures it"
+            }
+            Self::Unreachable => {
+                "check the address, the link, and the route to it from this device's address"
+            }
+            Self::Forbidden => "allow UDP ports 4791 and 4794 in the firewalls on the way",
+            Self::NotRoutable => "put both hosts on one segment, or run with --protocol rocev2",
+        }
+    }
+
+    /// What an error that the network reported about a packet to `port` means.
+    pub(super) fn from_icmp(errno: i32, port: u16) -> Option<Self> {
+        match errno {
+            libc::ECONNREFUSED => Some(Self::NoListener { port }),
+            libc::EHOSTUNREACH | libc::ENETUNREACH | libc::EHOSTDOWN | libc::ENETDOWN => {
+                Some(Self::Unreachable)
+            }
+            libc::EACCES | libc::EPERM => Some(Self::Forbidden),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoListener { port } => write!(f, "nothing listens on UDP port {port} there"),
+            Self::OtherProtocol => {
+                write!(f, "nothing listens on UDP port {VEROCE_PORT} there, though {ROCEV2_PORT} seems open")
+            }
+            Self::MtuTooBig { path_mtu } => {
+                write!(f, "its packets are too big for the path's MTU of {path_mtu}")
+            }
+            Self::Unreachable => f.write_str("the host is unreachable"),
+            Self::Forbidden => f.write_str("a firewall refuses the packets"),
+            Self::NotRoutable => f.write_str("it is behind a router, and RoCEv1 does not route"),
+        }
+    }
+}
+
+/// A packet from a connected socket, which hears what the network says about it.
+struct Probe {
+    about: (IpAddr, IpAddr, Protocol),
+    socket: io::Result<Descriptor>,
+    errno: Option<i32>,
+    sent: Instant,
+}
+
+/// The latest probes.
+#[derive(Default)]
+pub(super) struct Probes(VecDeque<Probe>);
+
+impl Probes {
+    const MOST: usize = 8;
+    const LIFE: Duration = Duration::from_secs(60);
+
+    /// Starts to probe the destination, or reads the answer. `heard` is what ordinary traffic has drawn.
+    pub fn diagnose(
+        &mut self,
+        now: Instant,
+        envelope: &Envelope,
+        packet_len: usize,
+        link: u32,
+        heard: Option<Diagnosis>,
+    ) -> Option<Diagnosis> {
+        self.0.retain(|probe| now < probe.sent + Self::LIFE);
+        // Of the two, this goes first: if the host has only one ICMP message to spare, a silent port is no clue.
+        let rocev2 = Envelope { protocol: Protocol::RoceV2, ..*envelope };
+        let rocev2_is_open = self.probe(now, &rocev2, link).errno.is_none();
+        let probe = self.probe(now, envelope, link);
+        let port = envelope.protocol.udp_port()?;
+        let answer = probe.errno.and_then(|errno| Diagnosis::from_icmp(errno, port));
+        if let Some(path_mtu) = probe.path_mtu()
+            && envelope.encoded_len() + packet_len > path_mtu as usize
+        {
+            return Some(Diagnosis::MtuTooBig { path_mtu });
+        }
+        match answer {
+            Some(Diagnosis::NoListener { port: VEROCE_PORT }) if rocev2_is_open => {
+                Some(Diagnosis::OtherProtocol)
+            }
+            _ => answer.or(heard),
+        }
+    }
+
+    fn probe(&mut self, now: Instant, envelope: &Envelope, link: u32) -> &Probe {
+        let about = (envelope.source, envelope.destination, envelope.protocol);
+        let index = self.0.iter().position(|probe| probe.about == about).unwrap_or_else(|| {
+            self.0.truncate(Self::MOST - 1);
+            self.0.push_front(Probe { about, socket: Probe::send(envelope, link), errno: None, sent: now });
+            0
+        });
+        let probe = &mut self.0[index];
+        probe.errno = probe.errno.or_else(|| match &probe.socket {
+            Ok(socket) => match socket::get(socket, libc::SOL_SOCKET, libc::SO_ERROR) {
+                Ok([errno]) if errno != 0 => Some(errno as i32),
+                _ => None,
+            },
+            Err(error) => error.raw_os_error(),
+        });
+        probe
+    }
+}
+
+impl Probe {
+    /// Sends an empty Send to QP 0, which RoCE does not have, so that any peer drops it.
+    fn send(envelope: &Envelope, link: u32) -> io::Result<Descriptor> {
+        let socket = socket::open_udp(envelope.source)?;
+        socket::bind(&socket, envelope.source, 0, link)?;
+        let port = envelope.protocol.udp_port().unwrap_or(ROCEV2_PORT);
+        connect(socket.as_raw_fd(), &socket::endpoint(envelope.destination, port, link))?;
+        let header = Header::new(Opcode::SEND_ONLY, Qpn::new(0), Psn::new(0));
+        let mut packet = vec![0; header.packet_len(envelope.protocol, 0)];
+        header.encode(envelope.protocol, 0, &mut packet);
+        let source_port = socket::local_port(&socket)?;
+        veroce_wire::icrc::seal(&Envelope { source_port, ..*envelope }, 0, &mut packet);
+        send(socket.as_raw_fd(), &packet, MsgFlags::empty())?;
+        Ok(socket)
+    }
+
+    /// The route's MTU, as routers have corrected it.
+    fn path_mtu(&self) -> Option<u32> {
+        let socket = self.socket.as_ref().ok()?;
+        let [mtu] = match self.about.1 {
+            IpAddr::V4(_) => socket::get(socket, libc::SOL_IP, libc::IP_MTU).ok()?,
+            IpAddr::V6(_) => socket::get(socket, libc::SOL_IPV6, libc::IPV6_MTU).ok()?,
+        };
+        Some(mtu)
+    }
+}

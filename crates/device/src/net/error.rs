@@ -1,0 +1,86 @@
+//! Why a device cannot use the network.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+/// Why a device cannot use the network. The message gives the cause, then a `help:` line with the remedy.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message shows what its fields are")]
+pub enum NetError {
+    #[error(
+        "`{wanted}` is not a device, an interface or an address of this host\nhelp: choose one of {choices}"
+    )]
+    NoSuchInterface { wanted: String, choices: String },
+    #[error(
+        "user {uid} already has UDP port {} on {}, and two users cannot share it\n\
+         help: give each user an address of their own, and pick yours with --device ADDRESS",
+        .address.port(), .address.ip()
+    )]
+    OtherUser { address: SocketAddr, uid: u32 },
+    #[error(
+        "UDP port {} on {} is taken by another program, or by the kernel's Soft-RoCE\n\
+         help: find it with `ss -uapn sport = {}` or `rdma link`, or pick another address with --device ADDRESS",
+        .address.port(), .address.ip(), .address.port()
+    )]
+    PortInUse { address: SocketAddr },
+    #[error(
+        "{limit} processes already use {netdev}, which is the most that can share it\n\
+         help: end one (`veroce stat` lists them), or pick another interface with --device"
+    )]
+    TooManyProcesses { netdev: String, limit: u8 },
+    #[error(
+        "the processes that already use {netdev} do not answer, so this one cannot join them\n\
+         help: they are probably stopped or in a debugger; let one of them run, or end them"
+    )]
+    Unanswered { netdev: String },
+    #[error(
+        "user {uid} holds the local socket through which our processes share {netdev}\n\
+         help: find the program with `ss -xap | grep veroce`, and end it"
+    )]
+    Impostor { netdev: String, uid: u32 },
+    #[error("service {service_id:#x} is already taken on this device\nhelp: choose another port")]
+    ServiceInUse { service_id: u64 },
+    #[error(
+        "the packet datapath needs CAP_NET_RAW, which this process lacks\n\
+         help: run as root or with that capability, or use RoCEv2 or veRoCE with --datapath udp"
+    )]
+    NeedsRawSockets,
+    #[error("cannot write the capture {}: {cause}\nhelp: give --pcap a file that you may create", .path.display())]
+    Capture { path: PathBuf, cause: io::Error },
+    #[error("cannot {action}: {cause}\nhelp: {}", remedy(.cause))]
+    System { action: &'static str, cause: io::Error },
+}
+
+impl NetError {
+    /// The nearest `errno` value.
+    pub fn errno(&self) -> i32 {
+        match self {
+            Self::NoSuchInterface { .. } => libc::ENODEV,
+            Self::OtherUser { .. }
+            | Self::PortInUse { .. }
+            | Self::Impostor { .. }
+            | Self::ServiceInUse { .. } => libc::EADDRINUSE,
+            Self::TooManyProcesses { .. } => libc::EUSERS,
+            Self::Unanswered { .. } => libc::ETIMEDOUT,
+            Self::NeedsRawSockets => libc::EPERM,
+            Self::Capture { cause, .. } | Self::System { cause, .. } => {
+                cause.raw_os_error().unwrap_or(libc::EIO)
+            }
+        }
+    }
+
+    /// For `map_err`: says what a failed system call was for.
+    pub(super) fn cannot<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Self {
+        move |cause| Self::System { action, cause: cause.into() }
+    }
+}
+
+fn remedy(cause: &io::Error) -> &'static str {
+    match cause.raw_os_error() {
+        Some(libc::EMFILE | libc::ETOOMANYREFS) => "raise the limit on open files with `ulimit -n`",
+        Some(libc::EPERM | libc::EACCES) => "a sandbox or a security policy forbids it; allow it there",
+        _ => "`veroce doctor` checks this host's set-up",
+    }
+}

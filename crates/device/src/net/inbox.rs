@@ -1,0 +1,93 @@
+//! Received datagrams, in buffers that are used again and again.
+
+use std::ops::Range;
+
+use veroce_wire::Envelope;
+
+/// Room for the largest batch with its link headers. Not a power of two, so that the buffers'
+/// first lines do not compete for one set of the cache.
+pub(super) const BUFFER_LEN: usize = 65_536 + 320;
+/// The most datagrams that one system call takes.
+pub(super) const BURST: usize = 16;
+/// Twice a burst, so that a busy socket leaves room for the others. Untouched pages cost nothing.
+const BUFFERS: usize = 2 * BURST;
+
+/// One or more packets that arrived together.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Datagram<'a> {
+    pub envelope: Envelope,
+    /// Whole packets, from BTH to ICRC. The ICRCs are not yet checked.
+    pub bytes: &'a [u8],
+    /// The length of each packet but the last, which may be shorter. Never 0.
+    pub segment_len: usize,
+    /// The first packet's IPv4 ID, where the datapath can see it. The others count up from it.
+    pub ipv4_id: Option<u16>,
+}
+
+/// A datagram, by its place in the inbox.
+#[derive(Clone, Debug)]
+pub(super) struct Entry {
+    pub envelope: Envelope,
+    pub range: Range<usize>,
+    pub segment_len: usize,
+    pub ipv4_id: Option<u16>,
+}
+
+/// What one call of [`Network::receive`](super::Network::receive) brought.
+#[derive(Default)]
+pub(crate) struct Inbox {
+    pub(super) bytes: Vec<u8>,
+    pub(super) entries: Vec<Entry>,
+    pub(super) backlogged: bool,
+    buffers_used: usize,
+}
+
+impl Inbox {
+    pub fn datagrams(&self) -> impl Iterator<Item = Datagram<'_>> {
+        self.entries.iter().map(|entry| self.view(entry))
+    }
+
+    /// Whether the kernel's receive buffer is over half full.
+    pub fn is_backlogged(&self) -> bool {
+        self.backlogged
+    }
+
+    #[inline]
+    pub(super) fn view(&self, entry: &Entry) -> Datagram<'_> {
+        let Entry { envelope, segment_len, ipv4_id, .. } = *entry;
+        Datagram { envelope, bytes: &self.bytes[entry.range.clone()], segment_len, ipv4_id }
+    }
+
+    #[inline]
+    pub(super) fn clear(&mut self) {
+        if self.bytes.is_empty() {
+            self.bytes = vec![0; BUFFERS * BUFFER_LEN];
+        }
+        self.entries.clear();
+        self.buffers_used = 0;
+    }
+
+    /// Up to `count` unused buffers, and the offset of the first.
+    #[inline]
+    pub(super) fn spare(&mut self, count: usize) -> (usize, &mut [u8]) {
+        let start = self.buffers_used * BUFFER_LEN;
+        (start, &mut self.bytes[start..(self.buffers_used + count).min(BUFFERS) * BUFFER_LEN])
+    }
+
+    /// Keeps the first `count` spare buffers.
+    #[inline]
+    pub(super) fn occupy(&mut self, count: usize) {
+        self.buffers_used += count;
+    }
+}
+
+impl Entry {
+    /// Removes the first `count` packets, and returns them.
+    pub fn split_off_front(&mut self, count: usize) -> Self {
+        let middle = self.range.end.min(self.range.start + count * self.segment_len);
+        let front = Self { range: self.range.start..middle, ..*self };
+        self.range.start = middle;
+        self.ipv4_id = self.ipv4_id.map(|id| id.wrapping_add(count as u16));
+        front
+    }
+}

@@ -1,0 +1,279 @@
+//! Everything below the transport: interfaces, datapaths, batches, faults on demand, captures and port sharing.
+
+mod batch;
+mod bpf;
+mod datapath;
+mod descriptor;
+mod diagnosis;
+mod error;
+mod frame;
+mod impair;
+mod inbox;
+mod input;
+mod interface;
+mod message;
+mod output;
+mod pcap;
+mod ports;
+mod share;
+mod socket;
+#[cfg(test)]
+mod tests;
+mod udp;
+
+use std::net::IpAddr;
+use std::os::fd::RawFd;
+
+use serde::{Deserialize, Serialize};
+use veroce_proto::{Impairment, Instant, Settings};
+use veroce_wire::{Envelope, Qpn};
+
+use self::batch::Batch;
+use self::datapath::Datapath;
+pub(crate) use self::descriptor::Descriptor;
+pub(crate) use self::diagnosis::Diagnosis;
+use self::diagnosis::Probes;
+pub use self::error::NetError;
+use self::impair::Impairer;
+pub(crate) use self::inbox::{Datagram, Inbox};
+use self::input::Input;
+pub use self::interface::Interface;
+use self::interface::Watch;
+use self::output::Output;
+use self::pcap::{Direction, Recorder};
+use self::share::Group;
+pub(crate) use self::share::ServiceClaim;
+
+/// What has happened below the transport, since the device was opened.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct NetCounters {
+    /// Packets given to the kernel.
+    pub packets_sent: u64,
+    /// The batches that they went in.
+    pub batches_sent: u64,
+    /// Packets taken from the kernel.
+    pub packets_received: u64,
+    /// The batches that they came in.
+    pub batches_received: u64,
+    /// Packets that the kernel refused to send.
+    pub send_failures: u64,
+    /// Packets or batches that the kernel dropped because a receive buffer was full.
+    pub receive_overruns: u64,
+    /// Batches passed on to another process on this address.
+    pub passed_on: u64,
+    /// Batches that could not be written to the capture file.
+    pub capture_failures: u64,
+    /// Packets dropped on purpose.
+    pub impaired_lost: u64,
+    /// Packets held back on purpose.
+    pub impaired_reordered: u64,
+    /// Packets sent twice on purpose.
+    pub impaired_duplicated: u64,
+    /// Packets damaged on purpose.
+    pub impaired_corrupted: u64,
+    /// Packets trimmed on purpose.
+    pub impaired_trimmed: u64,
+}
+
+/// One process's use of one interface.
+pub(crate) struct Network {
+    interface: Interface,
+    batch: Batch,
+    /// The QP with faults of its own whose packets the batch holds, and the same for the packets that follow.
+    batch_sender: Option<Qpn>,
+    sender: Option<Qpn>,
+    impairer: Impairer,
+    output: Output,
+    input: Input,
+    watch: Watch,
+    probes: Probes,
+    /// A slot's sockets come with the drops of their earlier owners.
+    inherited_overruns: u64,
+    /// Last, so that our sockets are closed before the slot is free.
+    group: Group,
+}
+
+impl Network {
+    pub fn open(interface: &Interface, settings: &Settings) -> Result<Self, NetError> {
+        let watch = Watch::open().map_err(NetError::cannot("watch the network interfaces"))?;
+        let receive_buffer = settings.receive_buffer.try_into().unwrap_or(libc::c_int::MAX);
+        let mut datapath: Box<dyn Datapath> = Box::new(udp::Udp::new(interface, receive_buffer));
+        let recorder = settings.pcap.as_deref().map(|path| Recorder::open(path, interface)).transpose()?;
+        let group = Group::join(interface)?;
+        datapath.listen(interface, &group)?;
+        let mut input = Input::default();
+        input.watch(&group, &*datapath);
+        Ok(Self {
+            interface: interface.clone(),
+            batch: Batch::new(),
+            batch_sender: None,
+            sender: None,
+            impairer: Impairer::new(settings.impair, settings.trimmed_dscp),
+            inherited_overruns: overruns(&*datapath),
+            output: Output::new(datapath, recorder, group.slot()),
+            input,
+            watch,
+            probes: Probes::default(),
+            group,
+        })
+    }
+
+    /// The top byte of this process's QP numbers and communication ids. Never 0.
+    pub fn slot(&self) -> u8 {
+        self.group.slot()
+    }
+
+    /// The payload that can wait in the receive buffer without loss.
+    pub fn receive_capacity(&self) -> usize {
+        // A lone packet is charged at up to twice its size, and the kernel gives memory back late.
+        self.input.buffer_size * 2 / 5
+    }
+
+    /// Room for one packet, from BTH to ICRC. The caller fills all but the ICRC.
+    #[inline]
+    pub fn push(&mut self, now: Instant, envelope: &Envelope, dest_qp: Qpn, len: usize) -> &mut [u8] {
+        if self.sender != self.batch_sender || !self.batch.accepts(envelope, dest_qp, len) {
+            self.send_batch(now);
+            self.batch_sender = self.sender;
+        }
+        self.batch.push(envelope, dest_qp, len)
+    }
+
+    /// Sends the open batch, and whatever else is due.
+    #[inline]
+    pub fn flush(&mut self, now: Instant) {
+        self.send_batch(now);
+        if self.impairer.deadline().is_some_and(|due| due <= now) {
+            self.impairer.release(now, &mut self.output);
+        }
+        self.group.send_due_mail(now);
+    }
+
+    /// When [`flush`](Self::flush) next has something to do. Pushing, flushing and receiving may change it.
+    #[inline]
+    pub fn deadline(&self) -> Option<Instant> {
+        self.impairer.deadline().into_iter().chain(self.group.deadline()).min()
+    }
+
+    /// Refills the inbox without blocking, and says whether anything came.
+    ///
+    /// Unless `thorough`, most calls read only the socket that last had traffic.
+    #[inline]
+    pub fn receive(&mut self, now: Instant, inbox: &mut Inbox, thorough: bool) -> bool {
+        inbox.clear();
+        let chores = self.input.read(&mut *self.output.datapath, inbox, thorough);
+        if chores.door {
+            self.group.answer_door();
+        }
+        if inbox.entries.is_empty() && !chores.mail {
+            return false;
+        }
+        self.group.sort(now, inbox);
+        if chores.mail {
+            self.group.collect_mail(inbox);
+        }
+        for datagram in inbox.datagrams() {
+            self.output.counters.batches_received += 1;
+            self.output.counters.packets_received +=
+                datagram.bytes.len().div_ceil(datagram.segment_len) as u64;
+            if let Some(recorder) = &mut self.output.recorder {
+                recorder.record(Direction::Received, &datagram);
+            }
+        }
+        true
+    }
+
+    /// What to wait on. The list grows when [`housekeep`](Self::housekeep) reports a new address.
+    ///
+    /// The last is read by `housekeep`, and all the others by a thorough [`receive`](Self::receive).
+    pub fn descriptors(&self) -> Vec<RawFd> {
+        self.input.descriptors().chain([self.watch.descriptor()]).collect()
+    }
+
+    /// Returns the interface's new state if it has changed. With no change, it costs one system call.
+    pub fn housekeep(&mut self, _now: Instant) -> Option<Interface> {
+        if !self.watch.take_change() {
+            return None;
+        }
+        let mut fresh = self.interface.refreshed().ok()?;
+        if self.output.datapath.listen(&fresh, &self.group).is_err() {
+            // Every listed GID must work, so one that is taken is left out until the next change.
+            fresh.keep_addresses(self.interface.addresses().len());
+        }
+        self.input.watch(&self.group, &*self.output.datapath);
+        (fresh != self.interface).then(|| {
+            self.interface = fresh.clone();
+            fresh
+        })
+    }
+
+    /// Sets the faults of one QP, or of the whole process, which replaces those of its QPs.
+    pub fn set_impairment(&mut self, qp: Option<Qpn>, impairment: Impairment) {
+        self.impairer.set(qp, impairment);
+    }
+
+    /// The faults that a QP's packets meet, or those of the process.
+    pub fn impairment(&self, qp: Option<Qpn>) -> Impairment {
+        *self.impairer.of(qp)
+    }
+
+    /// Drops what was set for a QP that is gone.
+    pub fn forget(&mut self, qp: Qpn) {
+        self.impairer.forget(qp);
+    }
+
+    /// Says whose packets follow.
+    #[inline]
+    pub fn set_sender(&mut self, local_qp: Qpn) {
+        self.sender = self.impairer.singled_out(local_qp);
+    }
+
+    /// Costs a system call for each socket.
+    pub fn counters(&self) -> NetCounters {
+        NetCounters {
+            receive_overruns: overruns(&*self.output.datapath).saturating_sub(self.inherited_overruns),
+            passed_on: self.group.passed_on,
+            capture_failures: self.output.recorder.as_ref().map_or(0, |recorder| recorder.failures),
+            ..self.output.counters
+        }
+    }
+
+    /// Why a peer is silent. The first call sends a probe, and later ones read its answer.
+    pub fn diagnose(&mut self, now: Instant, envelope: &Envelope, packet_len: usize) -> Option<Diagnosis> {
+        let refusal = self.output.last_error.filter(|(destination, _)| *destination == envelope.destination);
+        let refusal =
+            refusal.and_then(|(_, errno)| Diagnosis::from_icmp(errno, envelope.protocol.udp_port()?));
+        let heard = self.output.datapath.diagnose(now, envelope).or(refusal);
+        self.probes.diagnose(now, envelope, packet_len, self.interface.index(), heard)
+    }
+
+    /// Makes CM requests for a service come to this process alone, until the claim is dropped.
+    pub fn claim_service(&self, service_id: u64) -> Result<ServiceClaim, NetError> {
+        self.group.claim_service(service_id)
+    }
+
+    #[inline]
+    fn send_batch(&mut self, now: Instant) {
+        if self.batch.is_empty() {
+            return;
+        }
+        if self.impairer.of(self.batch_sender).is_none() {
+            self.output.send(now, &mut self.batch);
+        } else {
+            self.impairer.inflict(now, self.batch_sender, &mut self.batch, &mut self.output);
+        }
+    }
+}
+
+fn overruns(datapath: &dyn Datapath) -> u64 {
+    (0..).map_while(|index| datapath.socket(index)).map(|it| u64::from(socket::occupancy(&it).drops)).sum()
+}
+
+fn gid(address: IpAddr) -> [u8; 16] {
+    match address {
+        IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
+        IpAddr::V6(v6) => v6.octets(),
+    }
+}

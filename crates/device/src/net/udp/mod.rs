@@ -1,0 +1,125 @@
+//! The datapath that needs no privilege: UDP sockets, in batches.
+
+mod paths;
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+use veroce_proto::Instant;
+use veroce_wire::{Envelope, Protocol, TrafficClass};
+
+use self::paths::Paths;
+use super::datapath::Datapath;
+use super::inbox::{BUFFER_LEN, Entry};
+use super::message::Burst;
+use super::share::{Group, Listener};
+use super::{Diagnosis, Inbox, Interface, NetError, socket};
+
+pub(super) struct Udp {
+    listeners: Vec<Listener>,
+    paths: Paths,
+    burst: Burst,
+    receive_buffer: libc::c_int,
+    has_segmentation: bool,
+}
+
+impl Udp {
+    pub fn new(interface: &Interface, receive_buffer: libc::c_int) -> Self {
+        // A kernel from before batches would ignore the control message, and send one long datagram.
+        let has_segmentation = socket::open(libc::AF_INET, libc::SOCK_DGRAM, 0)
+            .is_ok_and(|probe| socket::set(&probe, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok());
+        let paths = Paths::new(interface.index());
+        Self { listeners: Vec::new(), paths, burst: Burst::new(), receive_buffer, has_segmentation }
+    }
+
+    fn configure(&self, Listener { socket, address, .. }: &Listener) -> io::Result<()> {
+        socket::set(socket, libc::SOL_SOCKET, libc::SO_RCVBUF, self.receive_buffer)?;
+        // Without GRO, packets merely come one by one.
+        _ = socket::set(socket, libc::SOL_UDP, libc::UDP_GRO, 1);
+        if address.is_ipv4() {
+            return socket::set(socket, libc::SOL_IP, libc::IP_RECVTOS, 1);
+        }
+        // Cards and Soft-RoCE send no UDP checksum, even over IPv6.
+        _ = socket::set(socket, libc::SOL_UDP, libc::UDP_NO_CHECK6_RX, 1);
+        socket::set(socket, libc::SOL_IPV6, libc::IPV6_RECVTCLASS, 1)
+    }
+}
+
+impl Datapath for Udp {
+    fn listen(&mut self, interface: &Interface, group: &Group) -> Result<(), NetError> {
+        let is_new = |address: &IpAddr| self.listeners.iter().all(|it| it.address != *address);
+        let new: Vec<_> = interface.addresses().iter().copied().filter(is_new).collect();
+        let listeners = group.listeners(&new)?;
+        for listener in &listeners {
+            self.configure(listener).map_err(NetError::cannot("set up a UDP socket"))?;
+        }
+        self.listeners.extend(listeners);
+        Ok(())
+    }
+
+    fn socket(&self, index: usize) -> Option<BorrowedFd<'_>> {
+        self.listeners.get(index).map(|listener| listener.socket.as_fd())
+    }
+
+    fn receive(&mut self, socket: usize, count: usize, inbox: &mut Inbox) -> usize {
+        let Some(listener) = self.listeners.get(socket) else { return 0 };
+        let (first, buffers) = inbox.spare(count);
+        let burst = self.burst.receive(listener.socket.as_raw_fd(), buffers, 0);
+        inbox.occupy(burst.len());
+        for (received, start) in burst.iter().zip((first..).step_by(BUFFER_LEN)) {
+            let Some((source, source_port)) = received.from().as_ref().and_then(socket::ip_and_port) else {
+                continue;
+            };
+            let (mut class, mut segment_len) = (0, received.len);
+            for (level, kind, value) in received.control.iter() {
+                let word = value.first_chunk().map_or(0, |word| u32::from_ne_bytes(*word));
+                match (level, kind, value) {
+                    (libc::SOL_IP, libc::IP_TOS, [tos]) => class = *tos,
+                    (libc::SOL_IPV6, libc::IPV6_TCLASS, _) => class = word as u8,
+                    (libc::SOL_UDP, libc::UDP_GRO, _) => segment_len = word as usize,
+                    _ => {}
+                }
+            }
+            let (protocol, destination) = (listener.protocol, listener.address);
+            inbox.entries.push(Entry {
+                envelope: Envelope {
+                    protocol,
+                    source,
+                    destination,
+                    source_port,
+                    traffic_class: TrafficClass(class),
+                },
+                range: start..start + received.len,
+                segment_len: segment_len.max(1),
+                ipv4_id: None,
+            });
+        }
+        burst.len()
+    }
+
+    fn prepare(&mut self, now: Instant, envelope: &mut Envelope) -> io::Result<()> {
+        if envelope.protocol == Protocol::RoceV1 {
+            return Err(io::Error::from_raw_os_error(libc::EPROTONOSUPPORT));
+        }
+        self.paths.select(now, envelope)
+    }
+
+    fn takes_batches(&self) -> bool {
+        self.has_segmentation
+    }
+
+    fn send(
+        &mut self,
+        now: Instant,
+        envelope: &Envelope,
+        packets: &[u8],
+        segment_len: usize,
+    ) -> io::Result<()> {
+        self.paths.send(now, envelope, packets, segment_len)
+    }
+
+    fn diagnose(&mut self, now: Instant, envelope: &Envelope) -> Option<Diagnosis> {
+        self.paths.complaint(now, envelope)
+    }
+}

@@ -1,0 +1,223 @@
+//! The sockets that packets leave from: one for each source address and port, opened on first use.
+//!
+//! None is connected, since only an unconnected socket has IPv4 IDs that the ICRC can predict.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::IpAddr;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use veroce_proto::Instant;
+use veroce_wire::{Envelope, TrafficClass};
+
+use crate::net::datapath::send_patiently;
+use crate::net::inbox::BUFFER_LEN;
+use crate::net::message::{self, Burst, Control};
+use crate::net::{Descriptor, Diagnosis, bpf, socket};
+
+/// The source ports that every QP, process and user shares.
+const SHARED_PORTS: Range<u16> = 0xFA00..0xFB00;
+/// RoCE's source ports start here. A peer must not make us bind a lower one, which a service may need.
+const FIRST_ROCE_PORT: u16 = 0xC000;
+/// The ports outside the shared range that we hold at once, in order to answer from them.
+const BORROWED_PORTS: usize = 16;
+/// A borrowed port that has been idle this long may make room for another.
+const BORROWED_IDLE: Duration = Duration::from_secs(1);
+const SEND_BUFFER: libc::c_int = 4 << 20;
+const COMPLAINTS: usize = 32;
+const COMPLAINT_LIFE: Duration = Duration::from_secs(60);
+
+struct Path {
+    socket: Descriptor,
+    /// What the socket sends with unless a control message says otherwise.
+    class: TrafficClass,
+}
+
+struct Borrowed {
+    port: u16,
+    /// `None` if the port is taken, which is worth remembering too.
+    path: Option<Path>,
+    used: Instant,
+}
+
+/// The paths from one address.
+struct Source {
+    address: IpAddr,
+    shared: Vec<Option<Path>>,
+    borrowed: Vec<Borrowed>,
+}
+
+/// What an ICMP message said about a destination.
+struct Complaint {
+    about: (IpAddr, u16),
+    diagnosis: Diagnosis,
+    heard: Instant,
+}
+
+pub(super) struct Paths {
+    link: u32,
+    sources: Vec<Source>,
+    complaints: VecDeque<Complaint>,
+}
+
+impl Paths {
+    pub fn new(link: u32) -> Self {
+        Self { link, sources: Vec::new(), complaints: VecDeque::new() }
+    }
+
+    /// Opens the envelope's source port, or failing that puts one of ours in its place.
+    #[inline]
+    pub fn select(&mut self, now: Instant, envelope: &mut Envelope) -> io::Result<()> {
+        let index = self.sources.iter().position(|it| it.address == envelope.source).unwrap_or_else(|| {
+            let shared = SHARED_PORTS.map(|_| None).collect();
+            self.sources.push(Source { address: envelope.source, shared, borrowed: Vec::new() });
+            self.sources.len() - 1
+        });
+        envelope.source_port = self.sources[index].select(now, envelope, self.link)?;
+        Ok(())
+    }
+
+    #[inline]
+    pub fn send(
+        &mut self,
+        now: Instant,
+        envelope: &Envelope,
+        packets: &[u8],
+        segment_len: usize,
+    ) -> io::Result<()> {
+        let source = self.sources.iter().find(|it| it.address == envelope.source);
+        let path = source.and_then(|it| it.path(envelope.source_port)).ok_or(io::ErrorKind::NotConnected)?;
+        let to = socket::endpoint(envelope.destination, envelope.protocol.udp_port().unwrap_or(0), self.link);
+        let mut control = Control::new();
+        if packets.len() > segment_len {
+            control.push(libc::SOL_UDP, libc::UDP_SEGMENT, &(segment_len as u16).to_ne_bytes());
+        }
+        if envelope.traffic_class != path.class {
+            let (level, name) = class_option(envelope.source);
+            control.push(level, name, &libc::c_int::from(envelope.traffic_class.0).to_ne_bytes());
+        }
+        let send = || message::send(path.socket.as_raw_fd(), &to, packets, &control);
+        send_patiently(&path.socket, send).or_else(|error| {
+            // The error may be an ICMP message about an earlier packet, to any destination.
+            let is_local = matches!(error.raw_os_error(), Some(libc::ENOBUFS | libc::EAGAIN));
+            if !is_local && path.hear(now, &mut self.complaints) { send() } else { Err(error) }
+        })
+    }
+
+    /// What ICMP lately said about this destination.
+    pub fn complaint(&mut self, now: Instant, envelope: &Envelope) -> Option<Diagnosis> {
+        for source in &self.sources {
+            for path in source.shared.iter().chain(source.borrowed.iter().map(|it| &it.path)).flatten() {
+                path.hear(now, &mut self.complaints);
+            }
+        }
+        let about = (envelope.destination, envelope.protocol.udp_port()?);
+        let complaint =
+            self.complaints.iter().find(|it| it.about == about && now < it.heard + COMPLAINT_LIFE)?;
+        Some(complaint.diagnosis)
+    }
+}
+
+impl Source {
+    #[inline]
+    fn path(&self, port: u16) -> Option<&Path> {
+        match self.shared.get(usize::from(port.wrapping_sub(SHARED_PORTS.start))) {
+            Some(path) => path.as_ref(),
+            None => self.borrowed.iter().find(|it| it.port == port)?.path.as_ref(),
+        }
+    }
+
+    #[inline]
+    fn select(&mut self, now: Instant, envelope: &Envelope, link: u32) -> io::Result<u16> {
+        /// Stand-ins come from the start of the range, which is likely to be open already.
+        const STAND_INS: u16 = 32;
+        let wanted = envelope.source_port;
+        if SHARED_PORTS.contains(&wanted) {
+            if self.open_shared(wanted, envelope, link).is_ok() {
+                return Ok(wanted);
+            }
+        } else if wanted >= FIRST_ROCE_PORT && self.borrow(now, envelope, link) {
+            return Ok(wanted);
+        }
+        // Another program may hold a port, or descriptors may have run out.
+        let first = SHARED_PORTS.start + (wanted % STAND_INS + 1) % STAND_INS;
+        self.open_shared(first, envelope, link)
+            .map(|()| first)
+            .or_else(|error| SHARED_PORTS.into_iter().find(|&port| self.path(port).is_some()).ok_or(error))
+    }
+
+    #[inline]
+    fn open_shared(&mut self, port: u16, envelope: &Envelope, link: u32) -> io::Result<()> {
+        if let vacant @ None = &mut self.shared[usize::from(port - SHARED_PORTS.start)] {
+            *vacant = Some(Path::open(envelope, port, link)?);
+        }
+        Ok(())
+    }
+
+    fn borrow(&mut self, now: Instant, envelope: &Envelope, link: u32) -> bool {
+        let port = envelope.source_port;
+        if let Some(held) = self.borrowed.iter_mut().find(|it| it.port == port) {
+            held.used = now;
+            return held.path.is_some();
+        }
+        if self.borrowed.len() == BORROWED_PORTS {
+            let Some(idle) = self.borrowed.iter().position(|it| it.used + BORROWED_IDLE < now) else {
+                return false;
+            };
+            self.borrowed.swap_remove(idle);
+        }
+        self.borrowed.push(Borrowed { port, path: Path::open(envelope, port, link).ok(), used: now });
+        self.path(port).is_some()
+    }
+}
+
+impl Path {
+    #[cold]
+    fn open(envelope: &Envelope, port: u16, link: u32) -> io::Result<Self> {
+        let socket = socket::open_udp(envelope.source)?;
+        // A borrowed port is never shared, or we could take the packets of the program that has it.
+        socket::set(&socket, libc::SOL_SOCKET, libc::SO_REUSEADDR, SHARED_PORTS.contains(&port).into())?;
+        socket::set(&socket, libc::SOL_SOCKET, libc::SO_SNDBUF, SEND_BUFFER)?;
+        socket::attach(&socket, libc::SO_ATTACH_FILTER, &bpf::DROP_ALL)?;
+        let (level, name) = class_option(envelope.source);
+        socket::set(&socket, level, name, envelope.traffic_class.0.into())?;
+        let errors = if envelope.source.is_ipv4() { libc::IP_RECVERR } else { libc::IPV6_RECVERR };
+        socket::set(&socket, level, errors, 1)?;
+        socket::bind(&socket, envelope.source, port, link)?;
+        Ok(Self { socket, class: envelope.traffic_class })
+    }
+
+    /// Empties the socket's error queue, and says whether it held anything.
+    ///
+    /// Hosts ration ICMP, so the answers to the first packets may be the only ones.
+    #[cold]
+    fn hear(&self, now: Instant, complaints: &mut VecDeque<Complaint>) -> bool {
+        let (mut burst, mut buffer, mut any) = (Burst::new(), [0; BUFFER_LEN], false);
+        while let [error] = burst.receive(self.socket.as_raw_fd(), &mut buffer, libc::MSG_ERRQUEUE) {
+            any = true;
+            // A `sock_extended_err` starts with the error's number.
+            let is_report = |level, kind| {
+                matches!(
+                    (level, kind),
+                    (libc::SOL_IP, libc::IP_RECVERR) | (libc::SOL_IPV6, libc::IPV6_RECVERR)
+                )
+            };
+            let report = error.control.iter().find(|&(level, kind, _)| is_report(level, kind));
+            let errno = report.and_then(|(_, _, value)| value.first_chunk().copied()).map(i32::from_ne_bytes);
+            if let Some(about) = error.from().as_ref().and_then(socket::ip_and_port)
+                && let Some(diagnosis) = errno.and_then(|errno| Diagnosis::from_icmp(errno, about.1))
+            {
+                complaints.retain(|it| it.about != about);
+                complaints.truncate(COMPLAINTS - 1);
+                complaints.push_front(Complaint { about, diagnosis, heard: now });
+            }
+        }
+        any
+    }
+}
+
+fn class_option(address: IpAddr) -> (libc::c_int, libc::c_int) {
+    if address.is_ipv4() { (libc::SOL_IP, libc::IP_TOS) } else { (libc::SOL_IPV6, libc::IPV6_TCLASS) }
+}
