@@ -35,7 +35,15 @@ fn ids(message: &Message) -> (CommId, Option<CommId>) {
     }
 }
 
-pub fn brief(mad: &Mad, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+pub struct Brief<'a>(pub &'a Mad);
+
+impl fmt::Display for Brief<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        brief(self.0, f)
+    }
+}
+
+fn brief(mad: &Mad, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     let (local, remote) = ids(&mad.message);
     write!(f, "CM {}  id {local}", mad.message.name())?;
     if let Some(remote) = remote {

@@ -1,36 +1,41 @@
 //! A record as one line: where and when, then what matters most for its kind, then anything amiss.
 
-use std::fmt::{self, Formatter};
-use std::net::SocketAddr;
+use veroce_wire::{
+    Bth, Ecn, Envelope, Header, Kind, Layout, ParseError, Protocol, SackEth, Service, Syndrome, icrc,
+};
 
-use veroce_wire::{Bth, Ecn, Envelope, Header, Kind, Layout, ParseError, Protocol, SackEth, Syndrome, icrc};
-
+use super::ink::Ink;
 use super::{Octets, verdict};
 use crate::{Body, IcrcCheck, Pause, Record, Transport};
 
 /// A SACK's line names at most this many stretches of missing packets.
 const HOLES_SHOWN: usize = 4;
 
-pub fn write(record: &Record, f: &mut Formatter<'_>) -> fmt::Result {
+pub fn of(record: &Record) -> String {
+    let mut line = Ink::new();
+    line.digits::<10>(record.frame, 6, ' ');
     match record.segment {
-        Some(segment) => write!(f, "{:>6}.{segment:<2}", record.frame)?,
-        None => write!(f, "{:>6}   ", record.frame)?,
-    }
+        Some(segment) => line.text(".").column(segment as u64, 2),
+        None => line.text("   "),
+    };
     let micros = record.since_start_nanos.unsigned_abs() / 1000;
-    let sign = if record.since_start_nanos < 0 { '-' } else { ' ' };
-    write!(f, "{sign}{}.{:06}  ", micros / 1_000_000, micros % 1_000_000)?;
+    line.text(if record.since_start_nanos < 0 { "-" } else { " " }).number(micros / 1_000_000);
+    line.text(".").digits::<10>(micros % 1_000_000, 6, '0').text("  ");
     match &record.body {
-        Body::Transport(packet) => transport(packet, f)?,
+        Body::Transport(packet) => transport(packet, &mut line),
         Body::Stub { envelope, len } => {
-            route(envelope, f)?;
+            route(envelope, &mut line);
             match runt(*len) {
-                Some(error) => write!(f, "[malformed: {error}]")?,
-                None => write!(f, "{len} bytes [the snap length cuts the BTH]")?,
-            }
+                Some(error) => line.show(format_args!("[malformed: {error}]")),
+                None => line.number(*len as u64).text(" bytes [the snap length cuts the BTH]"),
+            };
         }
-        Body::Pause { source, pause } => mac_control(source, pause, f)?,
+        Body::Pause { source, pause } => mac_control(source, pause, &mut line),
     }
-    record.vlan.map_or(Ok(()), |vlan| write!(f, " vlan {} priority {}", vlan.id, vlan.priority))
+    if let Some(vlan) = record.vlan {
+        line.text(" vlan ").number(vlan.id).text(" priority ").number(vlan.priority);
+    }
+    line.0
 }
 
 /// What is wrong with a packet of this length, if it is too short for any opcode.
@@ -39,26 +44,33 @@ pub fn runt(len: usize) -> Option<ParseError> {
     (len < needed).then_some(ParseError::Truncated { len, needed })
 }
 
-fn route(envelope: &Envelope, f: &mut Formatter<'_>) -> fmt::Result {
+fn route(envelope: &Envelope, line: &mut Ink) {
     let Envelope { protocol, source, destination, source_port, .. } = *envelope;
     match protocol {
-        Protocol::RoceV1 => write!(f, "{source} > {destination}  {protocol}  "),
-        _ => write!(f, "{} > {destination}  {protocol}  ", SocketAddr::new(source, source_port)),
-    }
+        Protocol::RoceV1 => line.address(source),
+        _ if source.is_ipv4() => line.address(source).text(":").number(source_port),
+        _ => line.text("[").address(source).text("]:").number(source_port),
+    };
+    line.text(" > ").address(destination).text("  ").show(protocol).text("  ");
 }
 
-fn transport(packet: &Transport, f: &mut Formatter<'_>) -> fmt::Result {
+fn transport(packet: &Transport, line: &mut Ink) {
     let bth = &packet.header.bth;
-    route(&packet.envelope, f)?;
+    route(&packet.envelope, line);
     if let Some(mad) = packet.cm() {
-        super::cm::brief(&mad, f)?;
+        line.show(super::cm::Brief(&mad));
     } else {
-        write!(f, "qp {} psn {:<8} ", bth.dest_qp, bth.psn)?;
+        line.text("qp 0x").digits::<16>(bth.dest_qp.get().into(), 6, '0');
+        line.text(" psn ").column(bth.psn.get().into(), 9);
         match packet.opcode {
-            Some(opcode) => write!(f, "{opcode}")?,
-            None => write!(f, "opcode {:#04x}", packet.bytes[0])?,
+            Some(opcode) if opcode.service() == Some(Service::Rc) => line.text("RC ").text(opcode.name()),
+            Some(opcode) => line.show(opcode),
+            None => line.text("opcode ").hex(packet.bytes[0]),
+        };
+        packet.layout.iter().for_each(|which| extension(packet, which, line));
+        if let Some(len @ 1..) = packet.payload_len {
+            line.text(" payload ").number(len as u64);
         }
-        extensions(packet, f)?;
     }
     let flags = [
         (bth.ack_request, " [ack request]"),
@@ -70,86 +82,95 @@ fn transport(packet: &Transport, f: &mut Formatter<'_>) -> fmt::Result {
         (packet.icrc == IcrcCheck::Bad, " [bad ICRC]"),
         (packet.hides_rest, " [the snap length hides the rest of the batch]"),
     ];
-    flags.iter().filter(|(set, _)| *set).try_for_each(|(_, flag)| f.write_str(flag))?;
-    packet.malformed.map_or(Ok(()), |error| write!(f, " [malformed: {error}]"))
+    for (_, flag) in flags.iter().filter(|(set, _)| *set) {
+        line.text(flag);
+    }
+    if let Some(error) = packet.malformed {
+        line.show(format_args!(" [malformed: {error}]"));
+    }
 }
 
-fn extensions(packet: &Transport, f: &mut Formatter<'_>) -> fmt::Result {
+fn extension(packet: &Transport, which: Layout, line: &mut Ink) {
     let header = &packet.header;
-    let Header { reth, atomic, aeth, rtt, .. } = header;
+    let Header { deth, reth, atomic, aeth, rtt, .. } = header;
     let kind = header.bth.opcode.kind();
     let is_ack = matches!(kind, Kind::Ack | Kind::ResponseAck);
-    for which in packet.layout {
-        match which {
-            Layout::DETH => write!(f, " from qp {} qkey {:#x}", header.deth.source_qp, header.deth.qkey)?,
-            Layout::MSNETH => write!(f, " msn {}", header.msn)?,
-            Layout::RETH => write!(f, " va {:#x} rkey {:#x} len {}", reth.address, reth.rkey, reth.len)?,
-            Layout::ATOMIC_ETH => {
-                write!(f, " va {:#x} rkey {:#x}", atomic.address, atomic.rkey)?;
-                match kind {
-                    Kind::FetchAdd => write!(f, " add {}", atomic.swap_or_add)?,
-                    _ => write!(f, " compare {:#x} swap {:#x}", atomic.compare, atomic.swap_or_add)?,
-                }
-            }
-            Layout::AETH => match aeth.syndrome {
-                Syndrome::Ack(_) if is_ack => write!(f, " msn {}", aeth.msn)?,
-                Syndrome::Ack(_) => {}
-                Syndrome::Rnr(timer) => write!(f, " [RNR NAK: wait {:?}]", Syndrome::rnr_wait(timer))?,
-                other => write!(f, " [{}]", verdict(packet.envelope.protocol, other))?,
-            },
-            Layout::POETH if !is_ack => write!(f, " po {}", header.po)?,
-            Layout::IMMDT => write!(f, " imm {:#x}", header.immediate)?,
-            Layout::IETH => write!(f, " invalidate {:#x}", header.immediate)?,
-            Layout::ATOMIC_ACK_ETH => write!(f, " original {:#x}", header.original)?,
-            Layout::SACKETH => holes(&header.sack, f)?,
-            Layout::RTT if kind == Kind::RttResponse => write!(f, " host delay {:?}", rtt.host_delay())?,
-            _ => {}
+    match which {
+        Layout::DETH => line.text(" from qp ").show(deth.source_qp).text(" qkey ").hex(deth.qkey),
+        Layout::MSNETH => line.text(" msn ").number(header.msn.get()),
+        Layout::RETH => {
+            line.text(" va ").hex(reth.address).text(" rkey ").hex(reth.rkey).text(" len ").number(reth.len)
         }
-    }
-    match packet.payload_len {
-        Some(len @ 1..) => write!(f, " {len} B"),
-        _ => Ok(()),
-    }
+        Layout::ATOMIC_ETH => {
+            line.text(" va ").hex(atomic.address).text(" rkey ").hex(atomic.rkey);
+            match kind {
+                Kind::FetchAdd => line.text(" add ").number(atomic.swap_or_add),
+                _ => line.text(" compare ").hex(atomic.compare).text(" swap ").hex(atomic.swap_or_add),
+            }
+        }
+        Layout::AETH => match aeth.syndrome {
+            Syndrome::Ack(_) if is_ack => line.text(" msn ").number(aeth.msn.get()),
+            Syndrome::Ack(_) => line,
+            Syndrome::Rnr(timer) => {
+                line.show(format_args!(" [RNR NAK: wait {:?}]", Syndrome::rnr_wait(timer)))
+            }
+            other => line.text(" [").text(verdict(packet.envelope.protocol, other)).text("]"),
+        },
+        Layout::POETH if !is_ack => line.text(" po ").number(header.po),
+        Layout::IMMDT => line.text(" imm ").hex(header.immediate),
+        Layout::IETH => line.text(" invalidate ").hex(header.immediate),
+        Layout::ATOMIC_ACK_ETH => line.text(" original ").hex(header.original),
+        Layout::SACKETH => holes(&header.sack, line),
+        Layout::RTT if kind == Kind::RttResponse => {
+            line.show(format_args!(" host delay {:?}", rtt.host_delay()))
+        }
+        _ => line,
+    };
 }
 
-fn holes(sack: &SackEth, f: &mut Formatter<'_>) -> fmt::Result {
+fn holes<'a>(sack: &SackEth, line: &'a mut Ink) -> &'a mut Ink {
     let mut missing = !sack.bitmap & sack.valid();
+    let psn = |bit: u32| (sack.start + bit).get();
     match (sack.len, missing) {
-        (0, _) => return Ok(()),
-        (1, 0) => return write!(f, " duplicate {}", sack.start),
-        (_, 0) => return write!(f, " has {}-{}", sack.start, sack.start + (sack.valid().count_ones() - 1)),
-        _ => f.write_str(" missing")?,
-    }
+        (0, _) => return line,
+        (1, 0) => return line.text(" duplicate ").number(psn(0)),
+        (_, 0) => {
+            return line.text(" has ").number(psn(0)).text("-").number(psn(sack.valid().count_ones() - 1));
+        }
+        _ => line.text(" missing"),
+    };
     for _ in 0..HOLES_SHOWN {
         let first = missing.trailing_zeros();
         let end = first + (missing >> first).trailing_ones();
-        write!(f, " {}", sack.start + first)?;
+        line.text(" ").number(psn(first));
         if end > first + 1 {
-            write!(f, "-{}", sack.start + (end - 1))?;
+            line.text("-").number(psn(end - 1));
         }
         missing &= u128::MAX.unbounded_shl(end);
         if missing == 0 {
-            return Ok(());
+            return line;
         }
     }
-    write!(f, " and {} more", missing.count_ones())
+    line.text(" and ").number(missing.count_ones()).text(" more")
 }
 
-fn mac_control(source: &[u8], pause: &Pause, f: &mut Formatter<'_>) -> fmt::Result {
-    let time = |quanta: u16, f: &mut Formatter<'_>| match quanta {
-        0 => f.write_str("resume"),
-        _ => write!(f, "pause {quanta} quanta"),
+fn mac_control(source: &[u8], pause: &Pause, line: &mut Ink) {
+    let time = |quanta: u16, line: &mut Ink| {
+        match quanta {
+            0 => line.text("resume"),
+            _ => line.text("pause ").number(quanta).text(" quanta"),
+        };
     };
-    write!(f, "{}  ", Octets(source, ":"))?;
+    line.show(Octets(source, ":"));
     match *pause {
-        Pause::Global(quanta) => f.write_str("Pause  whole link: ").and_then(|()| time(quanta, f)),
+        Pause::Global(quanta) => time(quanta, line.text("  Pause  whole link: ")),
         Pause::Priority(times) => {
-            f.write_str("PFC")?;
-            let mut named =
-                times.into_iter().enumerate().filter_map(|(priority, time)| Some((priority, time?)));
-            named.try_for_each(|(priority, quanta)| {
-                write!(f, "  priority {priority}: ").and_then(|()| time(quanta, f))
-            })
+            line.text("  PFC");
+            for (priority, quanta) in
+                (0u8..).zip(times).filter_map(|(priority, time)| Some((priority, time?)))
+            {
+                time(quanta, line.text("  priority ").number(priority).text(": "));
+            }
         }
     }
 }

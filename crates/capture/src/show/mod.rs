@@ -2,6 +2,7 @@
 
 mod cm;
 mod fields;
+mod ink;
 mod line;
 
 use std::fmt;
@@ -76,7 +77,7 @@ impl Serialize for Record<'_> {
 
 impl fmt::Display for Record<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (mut outcome, mut current) = (line::write(self, f), "");
+        let (mut outcome, mut current) = (f.write_str(&line::of(self)), "");
         if f.alternate() {
             fields::visit(self, &mut |header, fields| {
                 for (name, value) in fields {
