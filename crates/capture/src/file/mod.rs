@@ -5,14 +5,15 @@
 mod pcap;
 mod pcapng;
 
-use std::io::{self, BufReader, Read};
+use std::io::{self, Read};
+use std::ops::Range;
 use std::time::Duration;
 
 use crate::link::LinkType;
 
 /// No capture tool writes a longer frame or block, so a greater length is damage.
 const MAX_RECORD_LEN: usize = 16 << 20;
-const READ_BUFFER_LEN: usize = 256 << 10;
+const READ_BUFFER_LEN: usize = 128 << 10;
 const GZIP_MAGIC: [u8; 2] = [0x1F, 0x8B];
 
 /// Why a capture cannot be read, or read any further.
@@ -91,8 +92,8 @@ impl<'a> Capture<'a> {
         let mut input = Input::new(Box::new(source));
         let mut magic: [u8; 4] = input.next()?.ok_or(Error::Empty)?;
         if magic.starts_with(&GZIP_MAGIC) {
-            let compressed = io::Cursor::new(magic).chain(input.source);
-            input = Input::new(Box::new(flate2::bufread::MultiGzDecoder::new(compressed)));
+            let compressed = io::Cursor::new(input.buffer[..input.unread.end].to_vec()).chain(input.source);
+            input = Input::new(Box::new(flate2::read::MultiGzDecoder::new(compressed)));
             magic = input.next()?.ok_or(Error::Empty)?;
         }
         let format = if magic == pcapng::MAGIC {
@@ -117,14 +118,14 @@ impl<'a> Capture<'a> {
             number: self.input.frames,
             since_start_nanos: since_start.clamp(i64::MIN.into(), i64::MAX.into()) as i64,
             origin,
-            bytes: &self.input.record[place],
+            bytes: &self.input.record()[place],
         }))
     }
 
     /// Whether the next frame has yet to be read from the source. When following a live capture, this is
     /// the time to flush output.
     pub fn is_drained(&self) -> bool {
-        self.input.source.buffer().is_empty()
+        self.input.unread.is_empty()
     }
 }
 
@@ -140,43 +141,65 @@ fn unknown_format(magic: [u8; 4]) -> Error {
     Error::Format { help }
 }
 
-/// The source, and the last record taken from it.
+/// The source, and a buffer in which records are read where they lie.
 struct Input<'a> {
-    source: BufReader<Box<dyn Read + 'a>>,
-    record: Vec<u8>,
+    source: Box<dyn Read + 'a>,
+    buffer: Vec<u8>,
+    /// Where the last record starts. It ends where the unread bytes start.
+    record_start: usize,
+    unread: Range<usize>,
     frames: u64,
 }
 
 impl<'a> Input<'a> {
     fn new(source: Box<dyn Read + 'a>) -> Self {
-        Self { source: BufReader::with_capacity(READ_BUFFER_LEN, source), record: Vec::new(), frames: 0 }
+        Self { source, buffer: vec![0; READ_BUFFER_LEN], record_start: 0, unread: 0..0, frames: 0 }
     }
 
-    /// The next bytes, where the file may properly end before them.
-    fn next<const N: usize>(&mut self) -> Result<Option<[u8; N]>, Error> {
-        let mut bytes = [0; N];
-        loop {
-            match self.source.read(&mut bytes) {
-                Ok(0) => return Ok(None),
-                Ok(len) => {
-                    self.source.read_exact(&mut bytes[len..]).map_err(|error| self.failure(error))?;
-                    return Ok(Some(bytes));
-                }
+    /// Reads until `len` bytes are unread, and says whether the source had that many.
+    #[inline]
+    fn has(&mut self, len: usize) -> Result<bool, Error> {
+        if self.unread.len() >= len { Ok(true) } else { self.refill(len) }
+    }
+
+    #[cold]
+    fn refill(&mut self, len: usize) -> Result<bool, Error> {
+        if len > MAX_RECORD_LEN {
+            return Err(self.damaged("a length is impossibly great"));
+        }
+        self.buffer.copy_within(self.unread.clone(), 0);
+        self.unread = 0..self.unread.len();
+        while self.unread.end < len {
+            if self.unread.end == self.buffer.len() {
+                self.buffer.resize(2 * self.unread.end, 0);
+            }
+            match self.source.read(&mut self.buffer[self.unread.end..]) {
+                Ok(0) => return Ok(false),
+                Ok(read) => self.unread.end += read,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(self.failure(error)),
             }
         }
+        Ok(true)
     }
 
+    /// The next bytes, where the file may properly end before them.
+    fn next<const N: usize>(&mut self) -> Result<Option<[u8; N]>, Error> {
+        Ok(if self.has(1)? { self.read_record(N)?.first_chunk().copied() } else { None })
+    }
+
+    #[inline]
     fn read_record(&mut self, len: usize) -> Result<&[u8], Error> {
-        if len > MAX_RECORD_LEN {
-            return Err(self.damaged("a length is impossibly great"));
+        if !self.has(len)? {
+            return Err(Error::Cut { frames: self.frames });
         }
-        if self.record.len() < len {
-            self.record = vec![0; len.next_power_of_two()];
-        }
-        self.source.read_exact(&mut self.record[..len]).map_err(|error| self.failure(error))?;
-        Ok(&self.record[..len])
+        self.record_start = self.unread.start;
+        self.unread.start += len;
+        Ok(self.record())
+    }
+
+    fn record(&self) -> &[u8] {
+        &self.buffer[self.record_start..self.unread.start]
     }
 
     fn failure(&self, error: io::Error) -> Error {

@@ -64,7 +64,7 @@ impl Section {
             }
             let len = self.order.number(input.read_record(4)?);
             let len = self.read_body(input, len, 8)?;
-            let body = &input.record[..len];
+            let body = &input.record()[..len];
             match self.order.number(&kind) {
                 INTERFACE_BLOCK => {
                     let interface = self.interface(body).filter(|_| self.interfaces.len() < MAX_INTERFACES);

@@ -11,31 +11,29 @@ use crate::{Body, IcrcCheck, Pause, Record, Transport};
 /// A SACK's line names at most this many stretches of missing packets.
 const HOLES_SHOWN: usize = 4;
 
-pub fn of(record: &Record) -> String {
-    let mut line = Ink::new();
-    line.digits::<10>(record.frame, 6, ' ');
+pub fn write(record: &Record, line: &mut Ink) {
+    line.fill(record.frame, 6).number(record.frame);
     match record.segment {
-        Some(segment) => line.text(".").column(segment as u64, 2),
+        Some(segment) => line.text(".").number(segment as u64).fill(segment as u64, 2),
         None => line.text("   "),
     };
     let micros = record.since_start_nanos.unsigned_abs() / 1000;
     line.text(if record.since_start_nanos < 0 { "-" } else { " " }).number(micros / 1_000_000);
-    line.text(".").digits::<10>(micros % 1_000_000, 6, '0').text("  ");
+    line.text(".").digits::<10>(micros % 1_000_000, 6).text("  ");
     match &record.body {
-        Body::Transport(packet) => transport(packet, &mut line),
+        Body::Transport(packet) => transport(packet, line),
         Body::Stub { envelope, len } => {
-            route(envelope, &mut line);
+            route(envelope, line);
             match runt(*len) {
                 Some(error) => line.show(format_args!("[malformed: {error}]")),
                 None => line.number(*len as u64).text(" bytes [the snap length cuts the BTH]"),
             };
         }
-        Body::Pause { source, pause } => mac_control(source, pause, &mut line),
+        Body::Pause { source, pause } => mac_control(source, pause, line),
     }
     if let Some(vlan) = record.vlan {
         line.text(" vlan ").number(vlan.id).text(" priority ").number(vlan.priority);
     }
-    line.0
 }
 
 /// What is wrong with a packet of this length, if it is too short for any opcode.
@@ -60,8 +58,8 @@ fn transport(packet: &Transport, line: &mut Ink) {
     if let Some(mad) = packet.cm() {
         line.show(super::cm::Brief(&mad));
     } else {
-        line.text("qp 0x").digits::<16>(bth.dest_qp.get().into(), 6, '0');
-        line.text(" psn ").column(bth.psn.get().into(), 9);
+        line.text("qp 0x").digits::<16>(bth.dest_qp.get().into(), 6);
+        line.text(" psn ").number(bth.psn.get()).fill(bth.psn.get(), 9);
         match packet.opcode {
             Some(opcode) if opcode.service() == Some(Service::Rc) => line.text("RC ").text(opcode.name()),
             Some(opcode) => line.show(opcode),

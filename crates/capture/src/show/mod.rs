@@ -77,7 +77,9 @@ impl Serialize for Record<'_> {
 
 impl fmt::Display for Record<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (mut outcome, mut current) = (f.write_str(&line::of(self)), "");
+        let mut line = ink::Ink::new();
+        line::write(self, &mut line);
+        let (mut outcome, mut current) = (f.write_str(line.as_str()), "");
         if f.alternate() {
             fields::visit(self, &mut |header, fields| {
                 for (name, value) in fields {
