@@ -8,7 +8,7 @@ use veroce_wire::{Bth, Envelope, Protocol, Qpn, TrafficClass};
 /// With its headers, a batch must stay under 64 KiB, or the kernel splits it early.
 const MAX_BYTES: usize = 65_000;
 /// What every kernel with `UDP_SEGMENT` takes.
-const MAX_PACKETS: usize = 64;
+pub(super) const MAX_PACKETS: usize = 64;
 
 pub(super) struct Batch {
     pub envelope: Envelope,

@@ -7,6 +7,7 @@ use std::time::Duration;
 use veroce_proto::Instant;
 use veroce_wire::Envelope;
 
+use super::frame::Link;
 use super::share::Group;
 use super::{Diagnosis, Inbox, Interface, NetError, socket};
 
@@ -20,6 +21,14 @@ pub(super) trait Datapath: Send {
 
     /// Moves up to `count` waiting datagrams from one socket to the inbox, and says how many it read.
     fn receive(&mut self, socket: usize, count: usize, inbox: &mut Inbox) -> usize;
+
+    /// The datagrams that the kernel has dropped for want of room.
+    fn overruns(&self) -> u64;
+
+    /// The Ethernet header of the envelope last prepared, if the datapath writes it.
+    fn link(&self, _envelope: &Envelope) -> Option<Link> {
+        None
+    }
 
     /// Gets ready to send in this envelope, and changes its source port if that one cannot be had.
     fn prepare(&mut self, now: Instant, envelope: &mut Envelope) -> io::Result<()>;

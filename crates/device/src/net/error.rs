@@ -47,6 +47,14 @@ pub enum NetError {
          help: run as root or with that capability, or use RoCEv2 or veRoCE with --datapath udp"
     )]
     NeedsRawSockets,
+    #[error(
+        "{netdev} is not an Ethernet interface, which the packet datapath needs\nhelp: pick another with --device, or use --datapath udp"
+    )]
+    NotEthernet { netdev: String },
+    #[error(
+        "an 802.1Q tag needs the packet datapath\nhelp: add --datapath packet, or pick one of the kernel's VLAN interfaces with --device"
+    )]
+    TagNeedsPackets,
     #[error("cannot write the capture {}: {cause}\nhelp: give --pcap a file that you may create", .path.display())]
     Capture { path: PathBuf, cause: io::Error },
     #[error("cannot {action}: {cause}\nhelp: {}", remedy(.cause))]
@@ -65,6 +73,7 @@ impl NetError {
             Self::TooManyProcesses { .. } => libc::EUSERS,
             Self::Unanswered { .. } => libc::ETIMEDOUT,
             Self::NeedsRawSockets => libc::EPERM,
+            Self::NotEthernet { .. } | Self::TagNeedsPackets => libc::EINVAL,
             Self::Capture { cause, .. } | Self::System { cause, .. } => {
                 cause.raw_os_error().unwrap_or(libc::EIO)
             }

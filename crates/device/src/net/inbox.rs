@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use veroce_wire::Envelope;
 
+use super::frame::Link;
+
 /// Room for the largest batch with its link headers. Not a power of two, so that the buffers'
 /// first lines do not compete for one set of the cache.
 pub(super) const BUFFER_LEN: usize = 65_536 + 320;
@@ -31,6 +33,9 @@ pub(super) struct Entry {
     pub range: Range<usize>,
     pub segment_len: usize,
     pub ipv4_id: Option<u16>,
+    pub link: Option<Link>,
+    /// Every process on the packet datapath has had a copy.
+    pub is_seen_by_all: bool,
 }
 
 /// What one call of [`Network::receive`](super::Network::receive) brought.
@@ -82,6 +87,19 @@ impl Inbox {
 }
 
 impl Entry {
+    /// For a datagram whose lower headers were not seen.
+    #[inline]
+    pub fn new(envelope: Envelope, range: Range<usize>, segment_len: usize) -> Self {
+        Self {
+            envelope,
+            range,
+            segment_len: segment_len.max(1),
+            ipv4_id: None,
+            link: None,
+            is_seen_by_all: false,
+        }
+    }
+
     /// Removes the first `count` packets, and returns them.
     pub fn split_off_front(&mut self, count: usize) -> Self {
         let middle = self.range.end.min(self.range.start + count * self.segment_len);

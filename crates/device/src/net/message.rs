@@ -2,13 +2,15 @@
 
 #![allow(unsafe_code)]
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::mem::{self, MaybeUninit};
 use std::os::fd::RawFd;
 
+use arrayvec::ArrayVec;
 use libc::{c_int, cmsghdr};
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 
+use super::batch::MAX_PACKETS;
 use super::inbox::{BUFFER_LEN, BURST};
 use super::socket::checked;
 
@@ -68,6 +70,19 @@ pub(super) fn send(socket: RawFd, to: &impl SockaddrLike, bytes: &[u8], control:
         unsafe { libc::syscall(libc::SYS_sendmsg, socket, &header, 0) }
     };
     checked(sent).map(drop)
+}
+
+/// Sends datagrams of two parts each from a bound socket, and says how many went.
+pub(super) fn send_each(socket: RawFd, datagrams: &[[IoSlice<'_>; 2]]) -> io::Result<usize> {
+    let describe = |parts: &[IoSlice<'_>; 2]| {
+        let mut msg_hdr = header(std::ptr::null(), 0, parts.as_ptr().cast_mut().cast(), &[]);
+        msg_hdr.msg_iovlen = 2;
+        libc::mmsghdr { msg_hdr, msg_len: 0 }
+    };
+    let mut headers: ArrayVec<_, MAX_PACKETS> = datagrams.iter().take(MAX_PACKETS).map(describe).collect();
+    // SAFETY: an `IoSlice` is an `iovec`, and the kernel only reads the borrowed memory that they describe.
+    let sent = unsafe { libc::syscall(libc::SYS_sendmmsg, socket, headers.as_mut_ptr(), headers.len(), 0) };
+    Ok(checked(sent)? as usize)
 }
 
 #[inline]

@@ -13,6 +13,7 @@ mod input;
 mod interface;
 mod message;
 mod output;
+mod packet;
 mod pcap;
 mod ports;
 mod share;
@@ -26,7 +27,7 @@ use std::os::fd::RawFd;
 
 use serde::{Deserialize, Serialize};
 use veroce_proto::{Impairment, Instant, Settings};
-use veroce_wire::{Envelope, Qpn};
+use veroce_wire::{Envelope, Protocol, Qpn};
 
 use self::batch::Batch;
 use self::datapath::Datapath;
@@ -89,8 +90,7 @@ pub(crate) struct Network {
     input: Input,
     watch: Watch,
     probes: Probes,
-    /// A slot's sockets come with the drops of their earlier owners.
-    inherited_overruns: u64,
+
     /// Last, so that our sockets are closed before the slot is free.
     group: Group,
 }
@@ -98,10 +98,9 @@ pub(crate) struct Network {
 impl Network {
     pub fn open(interface: &Interface, settings: &Settings) -> Result<Self, NetError> {
         let watch = Watch::open().map_err(NetError::cannot("watch the network interfaces"))?;
-        let receive_buffer = settings.receive_buffer.try_into().unwrap_or(libc::c_int::MAX);
-        let mut datapath: Box<dyn Datapath> = Box::new(udp::Udp::new(interface, receive_buffer));
         let recorder = settings.pcap.as_deref().map(|path| Recorder::open(path, interface)).transpose()?;
         let group = Group::join(interface)?;
+        let mut datapath = open_datapath(interface, settings, group.slot())?;
         datapath.listen(interface, &group)?;
         let mut input = Input::default();
         input.watch(&group, &*datapath);
@@ -111,7 +110,7 @@ impl Network {
             batch_sender: None,
             sender: None,
             impairer: Impairer::new(settings.impair, settings.trimmed_dscp),
-            inherited_overruns: overruns(&*datapath),
+
             output: Output::new(datapath, recorder, group.slot()),
             input,
             watch,
@@ -174,12 +173,13 @@ impl Network {
         if chores.mail {
             self.group.collect_mail(inbox);
         }
-        for datagram in inbox.datagrams() {
+        for entry in &inbox.entries {
+            let datagram = inbox.view(entry);
             self.output.counters.batches_received += 1;
             self.output.counters.packets_received +=
                 datagram.bytes.len().div_ceil(datagram.segment_len) as u64;
             if let Some(recorder) = &mut self.output.recorder {
-                recorder.record(Direction::Received, &datagram);
+                recorder.record(Direction::Received, &datagram, entry.link);
             }
         }
         true
@@ -233,7 +233,7 @@ impl Network {
     /// Costs a system call for each socket.
     pub fn counters(&self) -> NetCounters {
         NetCounters {
-            receive_overruns: overruns(&*self.output.datapath).saturating_sub(self.inherited_overruns),
+            receive_overruns: self.output.datapath.overruns(),
             passed_on: self.group.passed_on,
             capture_failures: self.output.recorder.as_ref().map_or(0, |recorder| recorder.failures),
             ..self.output.counters
@@ -246,6 +246,9 @@ impl Network {
         let refusal =
             refusal.and_then(|(_, errno)| Diagnosis::from_icmp(errno, envelope.protocol.udp_port()?));
         let heard = self.output.datapath.diagnose(now, envelope).or(refusal);
+        if envelope.protocol == Protocol::RoceV1 {
+            return heard;
+        }
         self.probes.diagnose(now, envelope, packet_len, self.interface.index(), heard)
     }
 
@@ -267,8 +270,18 @@ impl Network {
     }
 }
 
-fn overruns(datapath: &dyn Datapath) -> u64 {
-    (0..).map_while(|index| datapath.socket(index)).map(|it| u64::from(socket::occupancy(&it).drops)).sum()
+fn open_datapath(
+    interface: &Interface,
+    settings: &Settings,
+    slot: u8,
+) -> Result<Box<dyn Datapath>, NetError> {
+    if settings.datapath == veroce_proto::Datapath::Packet || settings.protocol == Protocol::RoceV1 {
+        Ok(Box::new(packet::Packet::open(interface, settings, slot)?))
+    } else if settings.vlan.is_some() || settings.priority.is_some() {
+        Err(NetError::TagNeedsPackets)
+    } else {
+        Ok(Box::new(udp::Udp::new(interface, settings)))
+    }
 }
 
 fn gid(address: IpAddr) -> [u8; 16] {

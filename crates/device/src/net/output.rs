@@ -71,7 +71,8 @@ impl Output {
         if let Some(recorder) = &mut self.recorder
             && (envelope.source != envelope.destination || steering(dest_qp(bytes)) != self.slot)
         {
-            recorder.record(Direction::Sent, &Datagram { envelope, bytes, segment_len, ipv4_id: Some(0) });
+            let datagram = Datagram { envelope, bytes, segment_len, ipv4_id: Some(0) };
+            recorder.record(Direction::Sent, &datagram, self.datapath.link(&envelope));
         }
         Ok(())
     }

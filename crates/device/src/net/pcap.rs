@@ -59,16 +59,17 @@ impl Recorder {
         Ok(Self { sink, mac: interface.mac(), records: Vec::new(), failures: 0 })
     }
 
-    pub fn record(&mut self, direction: Direction, datagram: &Datagram<'_>) {
+    pub fn record(&mut self, direction: Direction, datagram: &Datagram<'_>, link: Option<Link>) {
         let envelope = &datagram.envelope;
-        let link = match direction {
+        let is_exact = link.is_some();
+        let link = link.unwrap_or(match direction {
             Direction::Sent => {
                 Link { source: self.mac, destination: stand_in(envelope.destination), tag: None }
             }
             Direction::Received => {
                 Link { source: stand_in(envelope.source), destination: self.mac, tag: None }
             }
-        };
+        });
         let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         self.records.clear();
         for (index, packet) in datagram.bytes.chunks(datagram.segment_len).enumerate() {
@@ -78,7 +79,7 @@ impl Recorder {
             let id = if datagram.ipv4_id.is_none() && envelope.is_ipv4() { solve() } else { guess };
             let mut headers = [0; frame::MAX_HEADERS_LEN];
             let headers = link.encode(envelope, packet.len(), id, &mut headers);
-            if !envelope.is_ipv4() && envelope.protocol.udp_port().is_some() {
+            if !is_exact && !envelope.is_ipv4() && envelope.protocol.udp_port().is_some() {
                 frame::fill_udp6_checksum(headers, packet);
             }
             let len = (headers.len() + packet.len()) as u32;

@@ -12,6 +12,9 @@ use nix::sys::socket::SockaddrStorage;
 
 use super::Descriptor;
 
+/// The send buffer to ask for. The kernel caps it.
+pub(super) const SEND_BUFFER: c_int = 4 << 20;
+
 /// Turns a system call's result into an `io::Result`.
 pub(super) fn checked<T: PartialOrd + Default>(result: T) -> io::Result<T> {
     if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
@@ -48,6 +51,24 @@ pub(super) fn endpoint(address: IpAddr, port: u16, link: u32) -> SockaddrStorage
 
 pub(super) fn bind(socket: &Descriptor, address: IpAddr, port: u16, link: u32) -> io::Result<()> {
     Ok(nix::sys::socket::bind(socket.as_raw_fd(), &endpoint(address, port, link))?)
+}
+
+/// Binds a packet socket to an interface and an Ethernet type.
+pub(super) fn bind_link(socket: &Descriptor, link: u32, ethertype: u16) -> io::Result<()> {
+    let address = libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET as _,
+        sll_protocol: ethertype.to_be(),
+        sll_ifindex: link as _,
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; _],
+    };
+    // SAFETY: the pointer and the length describe one address.
+    checked(unsafe {
+        libc::bind(socket.as_raw_fd(), (&raw const address).cast(), size_of_val(&address) as _)
+    })
+    .map(drop)
 }
 
 pub(super) fn set(socket: &impl AsFd, level: c_int, name: c_int, value: c_int) -> io::Result<()> {

@@ -67,6 +67,10 @@ impl Ledger {
         Ok(ServiceClaim { ledger: Arc::clone(self), start })
     }
 
+    pub fn has_claimed(&self, service_id: u64) -> bool {
+        self.services.lock().unwrap_or_else(PoisonError::into_inner).contains(&service_start(service_id))
+    }
+
     /// The slot of the other process that has claimed a service, if one has.
     pub fn claimant(&self, service_id: u64) -> Option<u8> {
         self.holder(service_start(service_id)).map(|len| len as u8)

@@ -60,7 +60,7 @@ pub(super) fn open_store(names: &Names, kind: &str) -> io::Result<Descriptor> {
     connect(store.as_raw_fd(), &name)?;
     // From now on nobody else can send to it. Discard whatever slipped in.
     while recv(store.as_raw_fd(), &mut [0], MsgFlags::empty()).is_ok() {}
-    socket::set(&store, libc::SOL_SOCKET, libc::SO_SNDBUF, 4 << 20)?;
+    socket::set(&store, libc::SOL_SOCKET, libc::SO_SNDBUF, socket::SEND_BUFFER)?;
     Ok(store)
 }
 

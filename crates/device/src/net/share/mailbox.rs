@@ -42,7 +42,7 @@ impl Mailbox {
     pub fn open(names: &Names, slot: u8) -> io::Result<Self> {
         let socket = socket::open(libc::AF_UNIX, libc::SOCK_DGRAM, 0)?;
         socket::set(&socket, libc::SOL_SOCKET, libc::SO_PASSCRED, 1)?;
-        socket::set(&socket, libc::SOL_SOCKET, libc::SO_SNDBUF, 4 << 20)?;
+        socket::set(&socket, libc::SOL_SOCKET, libc::SO_SNDBUF, socket::SEND_BUFFER)?;
         bind(socket.as_raw_fd(), &names.address(&leaf(slot))?)?;
         Ok(Self { socket, names: names.clone(), waiting: VecDeque::new(), waiting_bytes: 0, retry_at: None })
     }
@@ -94,12 +94,7 @@ impl Mailbox {
             let label = buffer[..len].first_chunk().and_then(read_label).filter(|_| is_ours);
             inbox.occupy(1);
             if let Some((envelope, segment_len)) = label {
-                inbox.entries.push(Entry {
-                    envelope,
-                    range: start + LABEL_LEN..start + len,
-                    segment_len,
-                    ipv4_id: None,
-                });
+                inbox.entries.push(Entry::new(envelope, start + LABEL_LEN..start + len, segment_len));
             }
         }
     }
@@ -131,5 +126,5 @@ fn read_label(label: &[u8; LABEL_LEN]) -> Option<(Envelope, usize)> {
         source_port: word(32),
         traffic_class: TrafficClass(label[38]),
     };
-    Some((envelope, usize::from(word(36)).max(1)))
+    Some((envelope, word(36).into()))
 }

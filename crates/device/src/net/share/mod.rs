@@ -27,6 +27,7 @@ use self::ledger::Ledger;
 pub(crate) use self::ledger::ServiceClaim;
 use self::local::Names;
 use self::mailbox::Mailbox;
+pub(super) use self::steering::is_for_common_slot;
 use self::steering::{Addressee, COMMON};
 pub(super) use self::vault::Listener;
 use self::vault::Vault;
@@ -167,6 +168,7 @@ impl Group {
                 Some(slot).filter(|&slot| slot != self.slot && self.ledger.is_taken(slot))
             }
             Addressee::Service(service_id) => self.ledger.claimant(service_id),
+            Addressee::Everyone if run.is_seen_by_all => return false,
             Addressee::Everyone => {
                 for slot in (1..=MAX_PROCESSES).filter(|&slot| self.ledger.is_taken(slot)) {
                     self.mailbox.send(now, slot, &inbox.view(run));
@@ -174,6 +176,14 @@ impl Group {
                 None
             }
         };
+        if run.is_seen_by_all {
+            // The owner has its own copy. If there is none, the first process answers for all.
+            let is_ours = match addressee {
+                Addressee::Service(service_id) => self.ledger.has_claimed(service_id),
+                _ => addressee == Addressee::Slot(self.slot),
+            };
+            return !is_ours && (owner.is_some() || (1..self.slot).any(|slot| self.ledger.is_taken(slot)));
+        }
         if let Some(slot) = owner {
             self.mailbox.send(now, slot, &inbox.view(run));
             self.passed_on += 1;

@@ -5,12 +5,11 @@ use veroce_wire::cm::{Mad, Recipient};
 use veroce_wire::{Bth, Protocol, Qpn};
 
 use crate::net::batch::{dest_qp, steering};
-use crate::net::bpf::{RETURN_LOADED, if_equal, load_u8, load_u16, return_value};
+use crate::net::bpf::{DEST_QP, RETURN_LOADED, if_equal, load_u8, load_u16, return_value};
 
 /// The slot that every process reads, so that whichever is running passes its packets on.
 pub(super) const COMMON: u8 = 0;
 
-const DEST_QP: usize = 5;
 /// A MAD follows the BTH and the DETH.
 const MAD: usize = Bth::LEN + 8;
 const ATTRIBUTE: usize = MAD + 16;
@@ -41,6 +40,22 @@ pub(super) const FILTER: [sock_filter; 15] = [
     RETURN_LOADED,
     return_value(COMMON as u32),
 ];
+
+/// Whether [`FILTER`] gives this packet to the common slot.
+pub(in crate::net) fn is_for_common_slot(packet: &[u8]) -> bool {
+    let qp = dest_qp(packet);
+    if qp != Qpn::MANAGEMENT {
+        return steering(qp) == COMMON;
+    }
+    let attribute =
+        packet.get(ATTRIBUTE..).and_then(<[u8]>::first_chunk).map(|word| u16::from_be_bytes(*word));
+    let id = match attribute.map(u32::from) {
+        None | Some(REQ | DREQ | SIDR_REQ) => return true,
+        Some(SIDR_REP) => FIRST_ID,
+        Some(_) => SECOND_ID,
+    };
+    packet.get(id).is_none_or(|slot| *slot == COMMON)
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Addressee {

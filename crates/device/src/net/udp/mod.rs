@@ -6,7 +6,7 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
-use veroce_proto::Instant;
+use veroce_proto::{Instant, Settings};
 use veroce_wire::{Envelope, Protocol, TrafficClass};
 
 use self::paths::Paths;
@@ -14,26 +14,54 @@ use super::datapath::Datapath;
 use super::inbox::{BUFFER_LEN, Entry};
 use super::message::Burst;
 use super::share::{Group, Listener};
-use super::{Diagnosis, Inbox, Interface, NetError, socket};
+use super::{Diagnosis, Inbox, Interface, NetError, bpf, socket};
 
 pub(super) struct Udp {
     listeners: Vec<Listener>,
     paths: Paths,
     burst: Burst,
-    receive_buffer: libc::c_int,
+    pub receive_buffer: libc::c_int,
     has_segmentation: bool,
+    is_local_only: bool,
+    /// A slot's sockets come with the drops of their earlier owners.
+    inherited_overruns: u64,
 }
 
 impl Udp {
-    pub fn new(interface: &Interface, receive_buffer: libc::c_int) -> Self {
+    pub fn new(interface: &Interface, settings: &Settings) -> Self {
         // A kernel from before batches would ignore the control message, and send one long datagram.
         let has_segmentation = socket::open(libc::AF_INET, libc::SOCK_DGRAM, 0)
             .is_ok_and(|probe| socket::set(&probe, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok());
         let paths = Paths::new(interface.index());
-        Self { listeners: Vec::new(), paths, burst: Burst::new(), receive_buffer, has_segmentation }
+        Self {
+            listeners: Vec::new(),
+            paths,
+            burst: Burst::new(),
+            receive_buffer: settings.receive_buffer.try_into().unwrap_or(libc::c_int::MAX),
+            has_segmentation,
+            is_local_only: false,
+            inherited_overruns: 0,
+        }
     }
 
-    fn configure(&self, Listener { socket, address, .. }: &Listener) -> io::Result<()> {
+    /// For use beside a packet socket, which has already seen whatever comes from another host.
+    pub fn for_local_peers(interface: &Interface, settings: &Settings) -> Self {
+        Self { is_local_only: true, ..Self::new(interface, settings) }
+    }
+
+    fn configure(&self, Listener { socket, address, is_common, .. }: &Listener) -> io::Result<()> {
+        if self.is_local_only && !is_common {
+            let is_loopback =
+                [bpf::load_fact(libc::SKF_AD_HATYPE), bpf::if_equal(libc::ARPHRD_LOOPBACK.into(), 0, 1)];
+            socket::attach(
+                socket,
+                libc::SO_ATTACH_FILTER,
+                &[is_loopback, [bpf::ACCEPT, bpf::DROP]].concat(),
+            )?;
+        } else {
+            // The slot's last owner may have left that filter.
+            _ = socket::set(socket, libc::SOL_SOCKET, libc::SO_DETACH_FILTER, 0);
+        }
         socket::set(socket, libc::SOL_SOCKET, libc::SO_RCVBUF, self.receive_buffer)?;
         // Without GRO, packets merely come one by one.
         _ = socket::set(socket, libc::SOL_UDP, libc::UDP_GRO, 1);
@@ -50,10 +78,14 @@ impl Datapath for Udp {
     fn listen(&mut self, interface: &Interface, group: &Group) -> Result<(), NetError> {
         let is_new = |address: &IpAddr| self.listeners.iter().all(|it| it.address != *address);
         let new: Vec<_> = interface.addresses().iter().copied().filter(is_new).collect();
+        if new.is_empty() {
+            return Ok(());
+        }
         let listeners = group.listeners(&new)?;
         for listener in &listeners {
             self.configure(listener).map_err(NetError::cannot("set up a UDP socket"))?;
         }
+        self.inherited_overruns += drops(&listeners);
         self.listeners.extend(listeners);
         Ok(())
     }
@@ -82,20 +114,15 @@ impl Datapath for Udp {
                 }
             }
             let (protocol, destination) = (listener.protocol, listener.address);
-            inbox.entries.push(Entry {
-                envelope: Envelope {
-                    protocol,
-                    source,
-                    destination,
-                    source_port,
-                    traffic_class: TrafficClass(class),
-                },
-                range: start..start + received.len,
-                segment_len: segment_len.max(1),
-                ipv4_id: None,
-            });
+            let traffic_class = TrafficClass(class);
+            let envelope = Envelope { protocol, source, destination, source_port, traffic_class };
+            inbox.entries.push(Entry::new(envelope, start..start + received.len, segment_len));
         }
         burst.len()
+    }
+
+    fn overruns(&self) -> u64 {
+        drops(&self.listeners).saturating_sub(self.inherited_overruns)
     }
 
     fn prepare(&mut self, now: Instant, envelope: &mut Envelope) -> io::Result<()> {
@@ -122,4 +149,8 @@ impl Datapath for Udp {
     fn diagnose(&mut self, now: Instant, envelope: &Envelope) -> Option<Diagnosis> {
         self.paths.complaint(now, envelope)
     }
+}
+
+fn drops(listeners: &[Listener]) -> u64 {
+    listeners.iter().map(|listener| u64::from(socket::occupancy(&listener.socket).drops)).sum()
 }

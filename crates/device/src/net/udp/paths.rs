@@ -25,7 +25,7 @@ const FIRST_ROCE_PORT: u16 = 0xC000;
 const BORROWED_PORTS: usize = 16;
 /// A borrowed port that has been idle this long may make room for another.
 const BORROWED_IDLE: Duration = Duration::from_secs(1);
-const SEND_BUFFER: libc::c_int = 4 << 20;
+
 const COMPLAINTS: usize = 32;
 const COMPLAINT_LIFE: Duration = Duration::from_secs(60);
 
@@ -179,8 +179,8 @@ impl Path {
         let socket = socket::open_udp(envelope.source)?;
         // A borrowed port is never shared, or we could take the packets of the program that has it.
         socket::set(&socket, libc::SOL_SOCKET, libc::SO_REUSEADDR, SHARED_PORTS.contains(&port).into())?;
-        socket::set(&socket, libc::SOL_SOCKET, libc::SO_SNDBUF, SEND_BUFFER)?;
-        socket::attach(&socket, libc::SO_ATTACH_FILTER, &bpf::DROP_ALL)?;
+        socket::set(&socket, libc::SOL_SOCKET, libc::SO_SNDBUF, socket::SEND_BUFFER)?;
+        socket::attach(&socket, libc::SO_ATTACH_FILTER, &[bpf::DROP])?;
         let (level, name) = class_option(envelope.source);
         socket::set(&socket, level, name, envelope.traffic_class.0.into())?;
         let errors = if envelope.source.is_ipv4() { libc::IP_RECVERR } else { libc::IPV6_RECVERR };
