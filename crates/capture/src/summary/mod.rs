@@ -222,12 +222,11 @@ impl Summary {
             }
             Syndrome::Nak(Nak::Sequence) if packet.envelope.protocol == Protocol::Veroce => Event::Nak,
             Syndrome::Rnr(_) => {
-                space.acknowledge(psn - 1);
                 space.not_ready(psn);
                 Event::Rnr
             }
             _ => {
-                space.acknowledge(psn - 1);
+                space.nak(psn);
                 Event::Nak
             }
         };

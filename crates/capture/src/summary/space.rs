@@ -78,6 +78,8 @@ pub struct Space {
     /// The position that drew the last RNR NAK, until it is resent.
     not_ready: Option<i64>,
     refused_through: i64,
+    /// The position that the last NAK asked for.
+    asked_for: i64,
     /// Under go-back-N, packets that filled gaps: late, unless the sender turns out to have gone back.
     fillers: Counts,
     going_back: bool,
@@ -98,6 +100,7 @@ impl Space {
             sacked: BTreeMap::new(),
             not_ready: None,
             refused_through: i64::MIN,
+            asked_for: i64::MIN,
             fillers: Counts::default(),
             going_back: false,
             counts: Counts::default(),
@@ -237,7 +240,8 @@ impl Space {
             self.counts.refused += 1;
         } else if fresh && !self.going_back {
             self.fillers.late(self.highest - at);
-            return false;
+            // The counts can wait for the packets that follow, but a chart needs its best guess now.
+            return at == self.asked_for;
         } else if fresh || turns_back && !answered && !was_late {
             self.need(at);
         } else {
@@ -285,7 +289,13 @@ impl Space {
         }
     }
 
+    pub fn nak(&mut self, psn: Psn) {
+        self.acknowledge(psn - 1);
+        self.asked_for = self.position(psn);
+    }
+
     pub fn not_ready(&mut self, psn: Psn) {
+        self.nak(psn);
         self.not_ready = Some(self.position(psn));
     }
 
