@@ -107,6 +107,7 @@ impl Responder {
             outcome = self.finish_held(cx, receives);
         }
         if let Err(failure) = outcome {
+            self.requests.unmark_next();
             (self.refused, self.is_failing) = (Some((self.requests.next(), failure.into())), true);
         }
         self.placement.forget_before(self.requests.next());

@@ -24,6 +24,8 @@ enum Fate {
     /// In flight, but a SACK has shown its hole.
     Missing,
     Lost,
+    /// To be sent again, though nothing says that the network lost it.
+    Abandoned,
     Delivered,
 }
 
@@ -44,6 +46,10 @@ pub(super) struct Sent {
 impl Sent {
     fn is_in_flight(&self) -> bool {
         matches!(self.fate, Fate::InFlight | Fate::Missing)
+    }
+
+    fn awaits_resend(&self) -> bool {
+        matches!(self.fate, Fate::Lost | Fate::Abandoned)
     }
 }
 
@@ -118,6 +124,11 @@ impl Scoreboard {
         self.lost > 0
     }
 
+    /// Whether aPSN + 1 itself waits to be resent.
+    pub fn is_first_lost(&self) -> bool {
+        self.sent.front().is_some_and(Sent::awaits_resend)
+    }
+
     #[inline]
     pub fn has_in_flight(&self) -> bool {
         self.in_flight > 0
@@ -135,7 +146,7 @@ impl Scoreboard {
             return None;
         }
         let from = self.index(self.rxt_psn + 1).unwrap_or(0);
-        let index = from + self.sent.range(from..).position(|sent| sent.fate == Fate::Lost)?;
+        let index = from + self.sent.range(from..).position(Sent::awaits_resend)?;
         self.rxt_psn = self.unacked + index as u32;
         self.last_resend = Some(now);
         Some((self.rxt_psn, self.recall(index)))
@@ -156,7 +167,7 @@ impl Scoreboard {
 
     fn recall(&mut self, index: usize) -> Sent {
         let sent = &mut self.sent[index];
-        self.lost -= u32::from(sent.fate == Fate::Lost);
+        self.lost -= u32::from(sent.awaits_resend());
         sent.fate = Fate::Delivered;
         *sent
     }
@@ -248,6 +259,7 @@ impl Scoreboard {
         let sent = self.sent[index];
         match std::mem::replace(&mut self.sent[index].fate, Fate::Delivered) {
             Fate::Delivered => return false,
+            Fate::Abandoned => self.lost -= 1,
             Fate::Lost => {
                 self.lost -= 1;
                 net.arrivals.widen(net.now, net.congestion, net.settings);
@@ -343,7 +355,7 @@ impl Scoreboard {
 
     fn lose(&mut self, net: &mut Network<'_>, index: usize, cause: Option<LossCause>) {
         let sent = &mut self.sent[index];
-        sent.fate = Fate::Lost;
+        sent.fate = if cause.is_some() { Fate::Lost } else { Fate::Abandoned };
         self.lost += 1;
         self.in_flight -= 1;
         net.congestion.forgotten(sent.path, sent.cost.into());

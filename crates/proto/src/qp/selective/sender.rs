@@ -42,7 +42,7 @@ pub(super) trait Messages {
 enum Hold {
     #[default]
     Nothing,
-    /// After a timeout: the resending of holes.
+    /// After a timeout: the resending of the holes after it.
     Resends,
     /// After an RNR NAK or an error NAK, and when a responder has given up: everything.
     Everything,
@@ -65,7 +65,12 @@ impl Sender {
 
     #[inline]
     fn may_resend(&self) -> bool {
-        self.scoreboard.has_lost() && self.hold == Hold::Nothing
+        self.scoreboard.has_lost()
+            && match self.hold {
+                Hold::Nothing => true,
+                Hold::Resends => self.scoreboard.is_first_lost(),
+                Hold::Everything => false,
+            }
     }
 
     #[inline]

@@ -180,6 +180,14 @@ impl Window {
         self.contains(self.next)
     }
 
+    /// Takes back the mark of packet `next`, which proved in its turn to be one that must be refused.
+    pub fn unmark_next(&mut self) {
+        match self.stretches.front_mut() {
+            Some(bits) => *bits &= !(1 << (self.next.get() % SACK_BITS)),
+            None => self.end = self.next,
+        }
+    }
+
     /// Chooses the source port of the next acknowledgment, where no packet has prompted it.
     pub fn answer_from(&mut self, port: u16) {
         self.port = port;
@@ -241,11 +249,11 @@ impl Window {
         if self.end.distance_from(self.next) > SACK_BITS {
             self.sweep = (self.sweep + 1) % self.stretches.len().max(1);
             let swept = base + self.sweep as u32 * SACK_BITS;
-            let changed =
-                self.changed.iter().copied().filter(|start| *start != swept && !base.is_after(*start));
-            sacks.extend(
-                changed.chain([swept]).map(|start| self.sack(if start == base { self.next } else { start })),
-            );
+            let changed = self.changed.iter().filter(|start| **start != swept && !base.is_after(**start));
+            let starts = changed.copied().chain([swept]);
+            sacks.extend(starts.map(|start| self.sack(if start == base { self.next } else { start })));
+            // Read first, a later stretch would make an arrival in an earlier one look overtaken.
+            sacks.sort_unstable_by_key(|sack| sack.start.distance_from(self.next));
         } else if !self.stretches.is_empty() {
             sacks.push(self.sack(self.next));
         }

@@ -1,0 +1,156 @@
+//! One QP on its host, driven as a device drives it.
+
+use std::sync::Arc;
+
+use veroce_proto::{
+    Access, Event, Failure, Incoming, Instant, ModifyError, Operation, Qp, QpAttributes, QpState,
+    ReceiveRequest, Remote, SendRequest, Sge, Status,
+};
+use veroce_wire::{Header, Packet, assumed};
+
+use super::host::CheckedHost;
+use super::{Frame, Region, Setup, Side};
+
+/// The key that opens all of a node's memory to everything.
+pub const ALL: u32 = 1;
+pub const QKEY: u32 = 0x1234;
+
+pub struct Node {
+    pub qp: Qp,
+    pub host: CheckedHost,
+    /// Its process has stopped: it hears nothing, and no timer runs.
+    pub is_gone: bool,
+    /// Where the next buffer that a conversation asks for starts.
+    free: u64,
+    next_id: u64,
+}
+
+impl Node {
+    pub fn new(side: Side, setup: &Setup) -> Self {
+        let mut bytes = vec![0; setup.memory];
+        fastrand::Rng::with_seed(side as u64).fill(&mut bytes);
+        let mut host = CheckedHost::new(side, bytes);
+        host.regions.insert(ALL, Region { start: 0, len: setup.memory as u64, access: Access::FULL });
+        let qp = Qp::new(side.qpn(), &setup.spec, Arc::new(setup.settings.clone()));
+        Self { qp: qp.with_messages_before(setup.messages_before), host, is_gone: false, free: 0, next_id: 0 }
+    }
+
+    pub fn transmit(&mut self, now: Instant) {
+        if self.is_gone {
+            return;
+        }
+        while self.qp.transmit(now, self.host.begin_call()) {}
+        if self.qp.has_control() {
+            self.qp.transmit_control(now, self.host.begin_call());
+        }
+        assert!(!self.qp.has_control(), "a QP still owes control packets after sending them");
+        let has_work = self.qp.state() == QpState::ReadyToSend && self.qp.send_backlog().0 > 0;
+        assert!(!has_work || self.qp.deadline().is_some(), "a QP has work and no deadline");
+    }
+
+    pub fn receive(&mut self, now: Instant, frame: &Frame) {
+        let envelope = &frame.envelope;
+        let trimmed = envelope.traffic_class.dscp() == assumed::TRIMMED_DSCP;
+        let parsed = if trimmed {
+            Header::parse_trimmed(&frame.bytes).map(|header| Packet { header, payload: &[] })
+        } else {
+            Packet::parse(envelope.protocol, &frame.bytes)
+        };
+        if let Ok(Packet { header, payload }) = parsed
+            && !self.is_gone
+        {
+            self.qp.receive(
+                now,
+                &Incoming { envelope, header: &header, payload, trimmed },
+                self.host.begin_call(),
+            );
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.qp.deadline().filter(|_| !self.is_gone)
+    }
+
+    pub fn run_timers(&mut self, now: Instant) {
+        if self.deadline().is_some_and(|due| due <= now) {
+            self.qp.on_timer(now, self.host.begin_call());
+            assert!(self.deadline().is_none_or(|due| due > now), "on_timer left a deadline in the past");
+        }
+    }
+
+    pub fn modify(&mut self, now: Instant, changes: &QpAttributes) -> Result<(), ModifyError> {
+        self.qp.modify(now, changes, self.host.begin_call())
+    }
+
+    /// The next `len` bytes of its memory.
+    pub fn buffer(&mut self, len: u32) -> Sge {
+        self.free += u64::from(len);
+        Sge { address: self.free - u64::from(len), len, lkey: ALL }
+    }
+
+    /// Posts a request whose id counts from 0.
+    pub fn post_request(&mut self, mut request: SendRequest<'_>) {
+        request.id = self.next_id;
+        self.next_id += 1;
+        self.qp.post_send(&request).unwrap();
+    }
+
+    /// Posts `operation` on the next `len` bytes.
+    pub fn post(&mut self, operation: Operation, len: u32) -> Sge {
+        let sge = self.buffer(len);
+        self.post_request(SendRequest::new(0, operation, &[sge]));
+        sge
+    }
+
+    /// The place in the peer that matches the next buffer here.
+    pub fn opposite(&self) -> Remote {
+        Remote { address: self.free, rkey: ALL }
+    }
+
+    pub fn post_write(&mut self, len: u32) -> Sge {
+        self.post(Operation::Write(self.opposite()), len)
+    }
+
+    pub fn post_read(&mut self, len: u32) -> Sge {
+        self.post(Operation::Read(self.opposite()), len)
+    }
+
+    pub fn post_send(&mut self, len: u32) -> Sge {
+        self.post(Operation::Send, len)
+    }
+
+    /// Posts a receive request, to the shared queue if the QP uses one. Its id is its address.
+    pub fn post_receive(&mut self, len: u32) -> Sge {
+        let sge = self.buffer(len);
+        self.offer(ReceiveRequest::new(sge.address, &[sge]));
+        sge
+    }
+
+    pub fn offer(&mut self, request: ReceiveRequest) {
+        if self.qp.spec().shared_receive {
+            self.host.shared_receives.push_back(request);
+        } else {
+            self.qp.post_receive(request).unwrap();
+        }
+    }
+
+    pub fn register(&mut self, key: u32, start: u64, len: u64, access: Access) -> Remote {
+        self.host.regions.insert(key, Region { start, len, access });
+        Remote { address: start, rkey: key }
+    }
+
+    pub fn at(&self, sge: Sge) -> &[u8] {
+        &self.host.bytes[sge.address as usize..][..sge.len as usize]
+    }
+
+    pub fn statuses(&self) -> Vec<Status> {
+        self.host.completions.iter().map(|completion| completion.status).collect()
+    }
+
+    pub fn failure(&self) -> Option<Failure> {
+        self.host
+            .events
+            .iter()
+            .find_map(|event| if let Event::Failed(failure) = event { Some(*failure) } else { None })
+    }
+}
