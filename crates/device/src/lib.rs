@@ -1,8 +1,59 @@
 //! A software RDMA device with a safe verbs API, over ordinary Ethernet.
+//!
+//! The objects are those of verbs: a [`Device`] has [`ProtectionDomain`]s and [`CompletionQueue`]s, and a domain
+//! has [`MemoryRegion`]s and [`QueuePair`]s. All can be shared between threads. Peers are served whether or not the
+//! program makes calls.
+//!
+//! ```
+//! use std::time::Duration;
+//! use veroce_device::{Access, Device, Operation, QpSpec, SendRequest, Service, Settings, Status};
+//!
+//! let mut settings = Settings::default();
+//! settings.set("device", "lo")?;
+//! settings.set("impair", "loss=10%,seed=7")?;
+//! let device = Device::open(&settings)?;
+//! let domain = device.protection_domain()?;
+//! let cq = device.completion_queue(16)?;
+//!
+//! // Two QPs, which would usually be on two hosts and send each other their endpoints.
+//! let a = domain.queue_pair(&QpSpec::new(Service::Rc), &cq, &cq)?;
+//! let b = domain.queue_pair(&QpSpec::new(Service::Rc), &cq, &cq)?;
+//! let (at_a, at_b) = (a.endpoint(device.address())?, b.endpoint(device.address())?);
+//! a.connect(&at_a, &at_b)?;
+//! b.connect(&at_b, &at_a)?;
+//!
+//! let source = domain.allocate(1 << 20, Access::empty())?;
+//! let target = domain.allocate(1 << 20, Access::LOCAL_WRITE | Access::REMOTE_WRITE)?;
+//! source.fill(.., 0xAB)?;
+//! a.post_send(&SendRequest::new(1, Operation::Write(target.remote(0)), &[source.sge(..)]))?;
+//! assert_eq!(cq.wait(Duration::from_secs(10))?.status, Status::Success);
+//! assert_eq!(target.to_vec(..)?, source.to_vec(..)?);
+//! # Ok::<(), veroce_device::Error>(())
+//! ```
 
-pub mod settings;
-
+mod api;
+#[allow(dead_code)]
+mod engine;
+mod error;
+pub mod limits;
+mod mailbox;
+mod memory;
 #[allow(dead_code, unused_imports)]
 mod net;
+#[allow(dead_code)]
+mod process;
+mod progress;
+pub mod settings;
+mod shared;
 
+pub use api::*;
+pub use engine::DeviceCounters;
+pub use error::Error;
 pub use net::{Interface, NetCounters, NetError};
+pub use veroce_proto::congestion::{CongestionStatus, PathState, PathStatus};
+pub use veroce_proto::{
+    Access, AttributeSet, Bind, Completed, Completion, Counters, Data, DatagramSource, Destination,
+    Impairment, Instant, ModifyError, Mtu, Operation, Peering, PostError, QpAttributes, QpSpec, QpState,
+    Remote, Route, SendRequest, SettingError, Settings, Sge, Status,
+};
+pub use veroce_wire::{Protocol, Psn, Qpn, Service};

@@ -1,0 +1,267 @@
+//! Queue pairs.
+
+use veroce_proto::congestion::CongestionStatus;
+use veroce_proto::{
+    Counters, Data, PostError, QpAttributes, QpSpec, QpState, ReceiveRequest, SendRequest, Sge,
+};
+use veroce_wire::Qpn;
+
+use crate::engine::{Attachments, User};
+use crate::shared::Guard;
+use crate::{CompletionQueue, Error, EventKind, ProtectionDomain, SharedReceiveQueue, limits};
+
+/// With this many requests outstanding, a program is streaming, and a post can wait for others to share a batch.
+const STREAMING: usize = 4;
+/// A batch holds this many packets, or this much payload.
+const BATCH_PACKETS: usize = 64;
+const BATCH_BYTES: usize = 56 << 10;
+
+/// A send queue and a receive queue, connected to a peer's or exchanging datagrams.
+///
+/// Dropping it abandons its requests without completions.
+#[derive(Debug)]
+pub struct QueuePair {
+    key: usize,
+    qpn: Qpn,
+    spec: QpSpec,
+    domain: ProtectionDomain,
+    _queues: (CompletionQueue, CompletionQueue, Option<SharedReceiveQueue>),
+}
+
+impl ProtectionDomain {
+    /// Makes a QP, in the reset state.
+    pub fn queue_pair(
+        &self,
+        spec: &QpSpec,
+        send_cq: &CompletionQueue,
+        receive_cq: &CompletionQueue,
+    ) -> Result<QueuePair, Error> {
+        self.make_qp(*spec, send_cq, receive_cq, None)
+    }
+
+    /// The same, for a QP that takes its receive requests from `shared`.
+    pub fn queue_pair_sharing(
+        &self,
+        spec: &QpSpec,
+        send_cq: &CompletionQueue,
+        receive_cq: &CompletionQueue,
+        shared: &SharedReceiveQueue,
+    ) -> Result<QueuePair, Error> {
+        self.device().check_owns(shared.0.domain.device(), "shared receive queue")?;
+        let mut spec = *spec;
+        (spec.receive_depth, spec.receive_sges) = (0, 0);
+        self.make_qp(spec, send_cq, receive_cq, Some(shared))
+    }
+
+    fn make_qp(
+        &self,
+        mut spec: QpSpec,
+        send_cq: &CompletionQueue,
+        receive_cq: &CompletionQueue,
+        shared: Option<&SharedReceiveQueue>,
+    ) -> Result<QueuePair, Error> {
+        limits::enforce(
+            "queue entries",
+            spec.send_depth.max(spec.receive_depth) as usize,
+            limits::MAX_QUEUE_DEPTH,
+        )?;
+        limits::enforce(
+            "scatter-gather entries",
+            spec.send_sges.max(spec.receive_sges) as usize,
+            limits::MAX_SGES,
+        )?;
+        limits::enforce("bytes inline", spec.inline as usize, limits::MAX_INLINE)?;
+        spec.shared_receive = shared.is_some();
+        let device = self.device();
+        let attached = Attachments {
+            user: User {
+                qpn: Qpn::default(),
+                domain: self.id(),
+                receive_domain: shared.map_or(self, |shared| &shared.0.domain).id(),
+            },
+            send_cq: send_cq.key_on(device)?,
+            receive_cq: receive_cq.key_on(device)?,
+            srq: shared.map(|shared| shared.0.key),
+        };
+        let (key, qpn) =
+            device.lock()?.create_qp(&spec, device.shared_settings(), attached, device.reporter())?;
+        Ok(QueuePair {
+            key,
+            qpn,
+            spec,
+            domain: self.clone(),
+            _queues: (send_cq.clone(), receive_cq.clone(), shared.cloned()),
+        })
+    }
+}
+
+impl QueuePair {
+    /// Its number.
+    pub fn qpn(&self) -> Qpn {
+        self.qpn
+    }
+
+    /// What it was created with.
+    pub fn spec(&self) -> &QpSpec {
+        &self.spec
+    }
+
+    /// Its protection domain.
+    pub fn domain(&self) -> &ProtectionDomain {
+        &self.domain
+    }
+
+    #[inline]
+    fn lock(&self) -> Result<Guard<'_>, Error> {
+        self.domain.device().lock()
+    }
+
+    /// Changes its state or its attributes. An error names those that are missing or wrong, and changes nothing.
+    pub fn modify(&self, changes: &QpAttributes) -> Result<(), Error> {
+        self.lock()?.modify_qp(self.key, changes)
+    }
+
+    /// Its state, and every attribute that has been set.
+    pub fn attributes(&self) -> QpAttributes {
+        self.lock()
+            .map_or(QpAttributes::to(QpState::Error), |engine| engine.qps.all[self.key].qp.attributes())
+    }
+
+    /// Its state.
+    pub fn state(&self) -> QpState {
+        self.attributes().state.unwrap_or_default()
+    }
+
+    /// Whether it is in SQD, with requests that have started still to finish.
+    pub fn is_draining(&self) -> bool {
+        self.lock().is_ok_and(|engine| engine.qps.all[self.key].qp.is_draining())
+    }
+
+    /// Its running totals.
+    pub fn counters(&self) -> Counters {
+        self.lock().map(|engine| *engine.qps.all[self.key].qp.counters()).unwrap_or_default()
+    }
+
+    /// Its window, its rate and its paths.
+    pub fn congestion(&self) -> CongestionStatus {
+        self.lock()
+            .map(|engine| engine.qps.all[self.key].qp.congestion(engine.clock.now()))
+            .unwrap_or_default()
+    }
+
+    /// Why it entered an error state, and the remedy.
+    pub fn failure(&self) -> Option<String> {
+        self.lock().ok()?.qps.all[self.key].failure.clone()
+    }
+
+    /// Chooses the tag that its events carry.
+    pub fn set_tag(&self, tag: u64) -> Result<(), Error> {
+        let reporter = &mut self.lock()?.qps.all[self.key].reporter;
+        reporter.withdraw(EventKind::is_about_qp);
+        reporter.tag = tag;
+        Ok(())
+    }
+
+    /// Adds a request to fill this memory with the next message.
+    #[inline]
+    pub fn post_receive(&self, id: u64, sges: &[Sge]) -> Result<(), Error> {
+        let mut engine = self.lock()?;
+        let qp = &mut engine.qps.all[self.key].qp;
+        qp.post_receive(ReceiveRequest::new(id, sges))?;
+        if qp.state() == QpState::Error {
+            engine.qps.make_ready(self.key);
+            let now = engine.clock.now();
+            engine.flush_posts(now);
+        }
+        Ok(())
+    }
+
+    /// Adds a send request.
+    #[inline]
+    pub fn post_send(&self, request: &SendRequest<'_>) -> Result<(), Error> {
+        self.batch()?.post(request)
+    }
+
+    /// Adds all of these send requests, or none.
+    pub fn post_send_all(&self, requests: &[SendRequest<'_>]) -> Result<(), Error> {
+        let mut batch = self.batch()?;
+        if requests.len() > batch.room() {
+            return Err(PostError::Full(self.spec.send_depth).into());
+        }
+        requests.iter().try_for_each(|request| batch.check(request))?;
+        requests.iter().try_for_each(|request| batch.post(request))
+    }
+
+    /// Posts under one hold of the device's lock: any other call on the device blocks until the batch is dropped.
+    #[doc(hidden)]
+    #[inline]
+    pub fn batch(&self) -> Result<SendBatch<'_>, Error> {
+        Ok(SendBatch { engine: self.lock()?, key: self.key, has_posted: false })
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        if let Ok(mut engine) = self.lock() {
+            engine.destroy_qp(self.key);
+        }
+    }
+}
+
+/// Send requests that go out together when it is dropped.
+#[doc(hidden)]
+pub struct SendBatch<'a> {
+    engine: Guard<'a>,
+    key: usize,
+    has_posted: bool,
+}
+
+impl SendBatch<'_> {
+    /// How many more requests the send queue has room for.
+    #[inline]
+    pub fn room(&self) -> usize {
+        let qp = &self.engine.qps.all[self.key].qp;
+        qp.spec().send_depth as usize - qp.send_backlog().0
+    }
+
+    /// Checks that `post` would take this request, given room.
+    pub fn check(&self, request: &SendRequest<'_>) -> Result<(), Error> {
+        Ok(self.engine.qps.all[self.key].qp.check_send(request)?)
+    }
+
+    /// Adds a request.
+    #[inline]
+    pub fn post(&mut self, request: &SendRequest<'_>) -> Result<(), Error> {
+        request.destination.iter().try_for_each(|destination| self.engine.check_route(&destination.route))?;
+        let entry = &mut self.engine.qps.all[self.key];
+        entry.qp.post_send(request)?;
+        entry.deferred_bytes += match request.data {
+            Data::Gather(sges) => sges.iter().map(|sge| sge.len as usize).sum(),
+            Data::Inline(bytes) => bytes.len(),
+        };
+        self.has_posted = true;
+        Ok(())
+    }
+}
+
+impl Drop for SendBatch<'_> {
+    /// An idle QP sends at once. A streaming one waits for a full batch or the next poll, since a system call for
+    /// each request would cap its rate; the progress thread sends if neither comes.
+    #[inline]
+    fn drop(&mut self) {
+        if !self.has_posted {
+            return;
+        }
+        let may_wait = !self.engine.is_awaited();
+        let entry = &mut self.engine.qps.all[self.key];
+        entry.is_conversing = true;
+        let (outstanding, unstarted) = entry.qp.send_backlog();
+        let is_partial = !unstarted.is_multiple_of(BATCH_PACKETS) && entry.deferred_bytes < BATCH_BYTES;
+        let waits = may_wait && is_partial && outstanding > STREAMING;
+        self.engine.qps.make_ready(self.key);
+        if !waits {
+            let now = self.engine.clock.now();
+            self.engine.flush_posts(now);
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! Memory regions: those that own their memory, and those over memory that the caller vouches for.
+
+#![allow(unsafe_code)]
+
+use std::ops::{Bound, RangeBounds};
+
+use veroce_proto::{Access, Remote, Sge};
+
+use crate::engine::Grant;
+use crate::memory::{self, Buffer};
+use crate::{Error, ProtectionDomain};
+
+/// Registered memory, which the region owns.
+///
+/// A peer may change it at any time, so it is read and written by copying. Dropping the region closes it to
+/// peers at once, and frees it only when no request names it any more.
+#[derive(Debug)]
+pub struct MemoryRegion {
+    domain: ProtectionDomain,
+    key: u32,
+    grant: Grant,
+}
+
+/// A registration of memory that something else owns. Nothing touches the memory once this is dropped.
+#[derive(Debug)]
+pub struct ForeignRegion {
+    domain: ProtectionDomain,
+    key: u32,
+}
+
+impl ProtectionDomain {
+    /// Makes a region of `len` zero bytes, aligned to a page.
+    pub fn allocate(&self, len: usize, access: Access) -> Result<MemoryRegion, Error> {
+        let buffer = Buffer::new(len)?;
+        let grant = self.grant(buffer.address(), len, buffer.address() as u64, access)?;
+        let key = self.device().lock()?.resources.keys.add_region(grant, Some(buffer))?;
+        Ok(MemoryRegion { domain: self.clone(), key, grant })
+    }
+
+    /// Registers `len` bytes at `start`, which requests will know as `iova`.
+    ///
+    /// # Safety
+    /// The memory must stay mapped until the region is dropped, and the caller must allow for the device's
+    /// reading it, and writing it if `access` has `LOCAL_WRITE`, at any time until then.
+    pub unsafe fn register(
+        &self,
+        start: *mut u8,
+        len: usize,
+        iova: u64,
+        access: Access,
+    ) -> Result<ForeignRegion, Error> {
+        let grant = self.foreign_grant(start, len, iova, access)?;
+        Ok(ForeignRegion {
+            domain: self.clone(),
+            key: self.device().lock()?.resources.keys.add_region(grant, None)?,
+        })
+    }
+
+    fn foreign_grant(&self, start: *mut u8, len: usize, iova: u64, access: Access) -> Result<Grant, Error> {
+        let grant = self.grant(start.expose_provenance(), len, iova, access)?;
+        memory::check_mapped(start.addr(), len, access.contains(Access::LOCAL_WRITE))?;
+        Ok(grant)
+    }
+
+    fn grant(&self, host: usize, len: usize, iova: u64, access: Access) -> Result<Grant, Error> {
+        if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
+            && !access.contains(Access::LOCAL_WRITE)
+        {
+            return Err(Error::invalid("REMOTE_WRITE and REMOTE_ATOMIC access need LOCAL_WRITE too"));
+        }
+        let iova = if access.contains(Access::ZERO_BASED) { 0 } else { iova };
+        if iova.checked_add(len as u64).is_none() {
+            return Err(Error::invalid("the region's addresses wrap past 2^64"));
+        }
+        Ok(Grant { domain: self.id(), access, iova, len: len as u64, host: host as u64 })
+    }
+}
+
+impl MemoryRegion {
+    /// Its bytes.
+    pub fn len(&self) -> usize {
+        self.grant.len as usize
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.grant.len == 0
+    }
+
+    /// Its lkey, which is also its rkey.
+    pub fn key(&self) -> u32 {
+        self.key
+    }
+
+    /// Part of it, for a local request. A range that is not within it fails the request.
+    #[inline]
+    pub fn sge(&self, range: impl RangeBounds<usize>) -> Sge {
+        let (start, len) = self.resolve(range);
+        // A length that does not fit is too long for any message, and is refused as that.
+        Sge { address: self.remote(start).address, len: len.try_into().unwrap_or(u32::MAX), lkey: self.key }
+    }
+
+    /// What a peer needs to reach it from `offset` on.
+    #[inline]
+    pub fn remote(&self, offset: usize) -> Remote {
+        Remote { address: self.grant.iova, rkey: self.key }.offset(offset as u64)
+    }
+
+    /// Copies from it, at `offset`.
+    pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), Error> {
+        self.touch(offset, out.len(), |address| memory::load(address, out))
+    }
+
+    /// Copies to it, at `offset`.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.touch(offset, bytes.len(), |address| memory::store(address, bytes))
+    }
+
+    /// Sets part of it to one value.
+    pub fn fill(&self, range: impl RangeBounds<usize>, byte: u8) -> Result<(), Error> {
+        let (start, len) = self.resolve(range);
+        self.touch(start, len, |address| memory::fill(address, len, byte))
+    }
+
+    /// A copy of part of it.
+    pub fn to_vec(&self, range: impl RangeBounds<usize>) -> Result<Vec<u8>, Error> {
+        let (start, len) = self.resolve(range);
+        self.touch(start, len, drop)?;
+        let mut bytes = vec![0; len];
+        self.read(start, &mut bytes).map(|()| bytes)
+    }
+
+    /// The start and the length of a range. One that runs backwards is too long for anything.
+    #[inline]
+    fn resolve(&self, range: impl RangeBounds<usize>) -> (usize, usize) {
+        let start = match range.start_bound() {
+            Bound::Included(start) => *start,
+            Bound::Excluded(before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(last) => last.saturating_add(1),
+            Bound::Excluded(end) => *end,
+            Bound::Unbounded => self.len(),
+        };
+        (start, end.checked_sub(start).unwrap_or(usize::MAX))
+    }
+
+    /// The engine's lock keeps this apart from the device's own accesses.
+    #[inline]
+    fn touch(&self, offset: usize, len: usize, access: impl FnOnce(u64)) -> Result<(), Error> {
+        if offset.checked_add(len).is_none_or(|end| end > self.len()) {
+            return Err(Error::invalid(format!(
+                "{len} bytes at offset {offset} are not within the region's {}",
+                self.len()
+            )));
+        }
+        let _engine = self.domain.device().lock()?;
+        access(self.grant.host + offset as u64);
+        Ok(())
+    }
+}
+
+impl Drop for MemoryRegion {
+    fn drop(&mut self) {
+        if let Ok(mut engine) = self.domain.device().lock() {
+            engine.retire_region(self.key);
+        }
+    }
+}
+
+impl ForeignRegion {
+    /// Its lkey, which is also its rkey.
+    pub fn key(&self) -> u32 {
+        self.key
+    }
+
+    /// Whether memory windows are bound to it. Dropping it would close them.
+    pub fn has_windows(&self) -> bool {
+        self.domain.device().lock().is_ok_and(|engine| engine.resources.keys.has_windows(self.key))
+    }
+
+    /// Changes its domain, its memory and its rights, and keeps its key. An error changes nothing.
+    ///
+    /// # Safety
+    /// As for [`ProtectionDomain::register`].
+    pub unsafe fn reregister(
+        &mut self,
+        domain: &ProtectionDomain,
+        start: *mut u8,
+        len: usize,
+        iova: u64,
+        access: Access,
+    ) -> Result<(), Error> {
+        self.domain.device().check_owns(domain.device(), "protection domain")?;
+        let grant = domain.foreign_grant(start, len, iova, access)?;
+        let mut engine = domain.device().lock()?;
+        if engine.resources.keys.has_windows(self.key) {
+            return Err(Error::WindowsBound);
+        }
+        engine.resources.keys.regrant(self.key, grant);
+        drop(engine);
+        self.domain = domain.clone();
+        Ok(())
+    }
+}
+
+impl Drop for ForeignRegion {
+    fn drop(&mut self) {
+        if let Ok(mut engine) = self.domain.device().lock() {
+            engine.resources.keys.remove(self.key);
+        }
+    }
+}

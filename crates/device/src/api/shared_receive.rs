@@ -1,0 +1,116 @@
+//! Shared receive queues.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use veroce_proto::{PostError, ReceiveRequest, Sge};
+
+use crate::engine::Srq;
+use crate::{Error, EventKind, ProtectionDomain, limits};
+
+/// Receive requests that several QPs take from. Clones are the same queue.
+#[derive(Clone, Debug)]
+pub struct SharedReceiveQueue(pub(super) Arc<Queue>);
+
+#[derive(Debug)]
+pub(super) struct Queue {
+    pub domain: ProtectionDomain,
+    pub key: usize,
+    max_sges: u32,
+}
+
+fn check_depth(depth: u32) -> Result<(), Error> {
+    if depth == 0 {
+        return Err(Error::invalid("a shared receive queue needs at least one entry"));
+    }
+    limits::enforce("shared receive queue entries", depth as usize, limits::MAX_QUEUE_DEPTH)
+}
+
+impl ProtectionDomain {
+    /// Makes a shared receive queue for `depth` requests of up to `max_sges` entries each.
+    pub fn shared_receive_queue(&self, depth: u32, max_sges: u32) -> Result<SharedReceiveQueue, Error> {
+        check_depth(depth)?;
+        limits::enforce("scatter-gather entries", max_sges as usize, limits::MAX_SGES)?;
+        let mut engine = self.device().lock()?;
+        let srqs = &mut engine.resources.srqs;
+        limits::make_room("shared receive queues", srqs.len(), limits::MAX_SRQS)?;
+        let key = srqs.insert(Srq {
+            requests: VecDeque::new(),
+            depth,
+            limit: 0,
+            reporter: self.device().reporter(),
+        });
+        Ok(SharedReceiveQueue(Arc::new(Queue { domain: self.clone(), key, max_sges })))
+    }
+}
+
+impl SharedReceiveQueue {
+    #[inline]
+    fn with<R>(&self, work: impl FnOnce(&mut Srq) -> Result<R, Error>) -> Result<R, Error> {
+        work(&mut self.0.domain.device().lock()?.resources.srqs[self.0.key])
+    }
+
+    /// Adds a request to fill this memory.
+    #[inline]
+    pub fn post(&self, id: u64, sges: &[Sge]) -> Result<(), Error> {
+        if sges.len() > self.0.max_sges as usize {
+            return Err(PostError::TooManySges(sges.len(), self.0.max_sges).into());
+        }
+        self.with(|srq| {
+            if srq.requests.len() >= srq.depth as usize {
+                return Err(PostError::Full(srq.depth).into());
+            }
+            srq.requests.push_back(ReceiveRequest::new(id, sges));
+            Ok(())
+        })
+    }
+
+    /// Asks for one [`EventKind::SrqLimitReached`] when fewer than `limit` requests are left. Zero asks for none.
+    pub fn set_limit(&self, limit: u32) -> Result<(), Error> {
+        self.with(|srq| {
+            limits::enforce("requests as the limit", limit as usize, srq.depth).map(|()| srq.limit = limit)
+        })
+    }
+
+    /// The limit, which is zero once it has been reached.
+    pub fn limit(&self) -> Result<u32, Error> {
+        self.with(|srq| Ok(srq.limit))
+    }
+
+    /// Changes how many requests it has room for.
+    pub fn resize(&self, depth: u32) -> Result<(), Error> {
+        check_depth(depth)?;
+        self.with(|srq| {
+            let needed = srq.requests.len().max(srq.limit as usize);
+            if needed > depth as usize {
+                return Err(Error::invalid(format!(
+                    "the queue's requests and its limit need {needed} entries, not {depth}"
+                )));
+            }
+            srq.depth = depth;
+            Ok(())
+        })
+    }
+
+    /// Chooses the tag that its events carry.
+    pub fn set_tag(&self, tag: u64) -> Result<(), Error> {
+        self.with(|srq| {
+            srq.reporter.tag = tag;
+            Ok(())
+        })
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if let Ok(mut engine) = self.domain.device().lock() {
+            engine
+                .resources
+                .srqs
+                .remove(self.key)
+                .reporter
+                .withdraw(|kind| kind == EventKind::SrqLimitReached);
+            engine.reap_regions();
+        }
+    }
+}

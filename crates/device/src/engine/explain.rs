@@ -1,0 +1,126 @@
+//! Acts on what QPs report, and says on standard error why something failed, since verbs returns only a number.
+
+use std::io::Write;
+
+use veroce_proto::{Event, Failure};
+use veroce_wire::{Envelope, Header, Protocol, icrc};
+
+use super::Engine;
+use crate::EventKind;
+
+/// This many ICRC failures in a row for one QP are not noise.
+const ICRC_FAILURES: u32 = 8;
+const NAT_HELP: &str = "the ICRC covers addresses and ports, so RoCE cannot cross NAT; use addresses that reach each other directly";
+
+impl Engine {
+    /// Acts on the events of the QP that was last called.
+    #[inline]
+    pub(crate) fn settle(&mut self, key: usize) {
+        if !self.resources.events.is_empty() {
+            for event in std::mem::take(&mut self.resources.events) {
+                self.on_event(key, event);
+            }
+        }
+    }
+
+    #[cold]
+    fn on_event(&mut self, key: usize, event: Event) {
+        let kind = match event {
+            Event::Established => Some(EventKind::Established),
+            Event::Drained => Some(EventKind::SendQueueDrained),
+            Event::LastReceiveTaken => Some(EventKind::LastReceiveTaken),
+            Event::PeerSilent => {
+                self.diagnose(key);
+                None
+            }
+            Event::Failed(failure) => {
+                self.on_failure(key, failure);
+                // The other failures are reported by the completion of the request that met them.
+                match failure {
+                    Failure::RemoteAccess(_) => Some(EventKind::AccessViolation),
+                    Failure::InvalidRequest(_) => Some(EventKind::InvalidRequest),
+                    _ => None,
+                }
+            }
+            _ => None,
+        };
+        kind.into_iter().for_each(|kind| self.qps.all[key].reporter.report(kind));
+    }
+
+    /// Why a QP's peer is silent, and the remedy, if anything is known.
+    fn diagnose(&mut self, key: usize) -> Option<(String, String)> {
+        let entry = &self.qps.all[key];
+        let (envelope, counters) = (*entry.qp.envelope(), entry.qp.counters());
+        let mtu = entry.qp.attributes().mtu.map_or(0, |mtu| mtu.bytes() as usize);
+        if entry.icrc_failures > 0 && counters.packets_received == 0 {
+            return Some(("its answers fail their ICRC".to_owned(), NAT_HELP.to_owned()));
+        }
+        if counters.dropped_protocol > 0 {
+            return Some((
+                format!("it does not speak {}", envelope.protocol),
+                protocol_help(other_than(envelope.protocol)),
+            ));
+        }
+        let diagnosis = self.resources.network.diagnose(
+            self.clock.now(),
+            &envelope,
+            mtu + Header::MAX_LEN + icrc::LEN,
+        )?;
+        Some((diagnosis.to_string(), diagnosis.help().to_owned()))
+    }
+
+    fn on_failure(&mut self, key: usize, failure: Failure) {
+        let qp = &self.qps.all[key].qp;
+        let (qpn, peer, protocol) = (qp.qpn(), qp.envelope().destination, qp.envelope().protocol);
+        let (text, help) = match failure {
+            Failure::RetriesExceeded(waited) => {
+                let unknown = || {
+                    (
+                        "it does not answer".to_owned(),
+                        format!("{}, and both use --protocol {}", failure.help(), protocol.name()),
+                    )
+                };
+                let (cause, help) = self.diagnose(key).unwrap_or_else(unknown);
+                (format!("QP {qpn} gave up on {peer} after {:.2} s: {cause}", waited.as_secs_f64()), help)
+            }
+            _ => (format!("QP {qpn} {failure}"), failure.help().to_owned()),
+        };
+        self.explain(key, &text, &help);
+        self.qps.all[key].failure = Some(format!("{text}\nhelp: {help}"));
+    }
+
+    pub(super) fn on_icrc_failure(&mut self, key: usize, envelope: &Envelope) {
+        let entry = &mut self.qps.all[key];
+        entry.icrc_failures = entry.icrc_failures.saturating_add(1);
+        if entry.icrc_failures == ICRC_FAILURES && entry.qp.counters().packets_received == 0 {
+            let text = format!("QP {}: every packet from {} fails its ICRC", entry.qp.qpn(), envelope.source);
+            self.explain(key, &text, NAT_HELP);
+        }
+    }
+
+    pub(super) fn on_other_protocol(&mut self, key: usize, envelope: &Envelope) {
+        let qp = &self.qps.all[key].qp;
+        if qp.counters().dropped_protocol == 1 && qp.counters().packets_received == 0 {
+            let (ours, theirs) = (qp.envelope().protocol, envelope.protocol);
+            let text =
+                format!("QP {} speaks {ours}, and its peer {} speaks {theirs}", qp.qpn(), envelope.source);
+            self.explain(key, &text, &protocol_help(theirs));
+        }
+    }
+
+    /// Prints an explanation, unless one with the same remedy has been printed: a thousand QPs fail together.
+    fn explain(&mut self, key: usize, text: &str, help: &str) {
+        if !self.qps.all[key].qp.settings().quiet && self.explained.insert(help.to_owned()) {
+            _ = std::io::stderr()
+                .write_all(format!("veroce: error: {text}\nveroce: help: {help}\n").as_bytes());
+        }
+    }
+}
+
+fn other_than(protocol: Protocol) -> Protocol {
+    if protocol == Protocol::RoceV2 { Protocol::Veroce } else { Protocol::RoceV2 }
+}
+
+fn protocol_help(theirs: Protocol) -> String {
+    format!("both ends must use one protocol: run this one with --protocol {}", theirs.name())
+}

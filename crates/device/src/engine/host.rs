@@ -1,0 +1,116 @@
+//! The device as one QP sees it.
+
+use slab::Slab;
+use veroce_proto::{
+    Access, Atomic, Bind, Completion, Event, Fault, Host, Instant, Memory, Outgoing, Payload, Place, Pool,
+    ReceiveRequest,
+};
+use veroce_wire::icrc;
+
+use super::keys::{Keys, User};
+use super::queues::{Cqs, Srq};
+use crate::memory;
+use crate::net::Network;
+
+/// What all QPs share.
+pub(crate) struct Resources {
+    pub network: Network,
+    pub keys: Keys,
+    pub cqs: Cqs,
+    pub srqs: Slab<Srq>,
+    pub pool: Pool,
+    /// What the QP in hand has reported, for the engine to act on once the QP has returned.
+    pub events: Vec<Event>,
+    /// The packets sent so far, of every kind.
+    pub sent: u64,
+}
+
+/// What one QP is attached to.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Attachments {
+    pub user: User,
+    pub send_cq: usize,
+    pub receive_cq: usize,
+    pub srq: Option<usize>,
+}
+
+pub(crate) struct QpHost<'a> {
+    pub now: Instant,
+    pub resources: &'a mut Resources,
+    pub attached: &'a Attachments,
+}
+
+impl Memory for QpHost<'_> {
+    #[inline]
+    fn locate(&mut self, key: u32, address: u64, len: u32, access: Access) -> Result<Place, Fault> {
+        self.resources.keys.locate(&self.attached.user, key, address, len, access)
+    }
+
+    #[inline]
+    fn store(&mut self, place: Place, bytes: &[u8]) {
+        memory::store(place.address, &bytes[..place.len as usize]);
+    }
+
+    #[inline]
+    fn store_last(&mut self, place: Place, bytes: &[u8]) {
+        memory::store_last(place.address, &bytes[..place.len as usize]);
+    }
+
+    fn atomic(&mut self, place: Place, atomic: Atomic) -> u64 {
+        memory::atomic(place, atomic)
+    }
+
+    fn bind(&mut self, bind: &Bind) -> Result<(), Fault> {
+        self.resources.keys.bind(&self.attached.user, bind)
+    }
+
+    fn invalidate(&mut self, rkey: u32) -> Result<(), Fault> {
+        self.resources.keys.invalidate(&self.attached.user, rkey)
+    }
+}
+
+impl Host for QpHost<'_> {
+    /// The payload is copied into the batch, so the ICRC holds whatever the program does to its memory meanwhile.
+    #[inline]
+    fn send(&mut self, Outgoing { envelope, header, payload }: Outgoing<'_>) {
+        let payload_len = payload.len();
+        let len = header.packet_len(envelope.protocol, payload_len);
+        self.resources.sent += 1;
+        self.resources.network.set_sender(self.attached.user.qpn);
+        let packet = self.resources.network.push(self.now, &envelope, header.bth.dest_qp, len);
+        if !payload_len.is_multiple_of(4) {
+            packet[len - icrc::LEN - 4..][..4].fill(0);
+        }
+        let mut at = header.encode(envelope.protocol, payload_len, packet);
+        match payload {
+            Payload::Bytes(bytes) => packet[at..][..bytes.len()].copy_from_slice(bytes),
+            Payload::Places(places) => {
+                for place in places {
+                    memory::load(place.address, &mut packet[at..][..place.len as usize]);
+                    at += place.len as usize;
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn complete(&mut self, completion: Completion) {
+        let cq =
+            if completion.completed.is_receive() { self.attached.receive_cq } else { self.attached.send_cq };
+        self.resources.cqs.push(cq, completion);
+    }
+
+    fn notify(&mut self, event: Event) {
+        self.resources.events.push(event);
+    }
+
+    #[inline]
+    fn take_shared_receive(&mut self) -> Option<ReceiveRequest> {
+        self.resources.srqs[self.attached.srq?].take()
+    }
+
+    #[inline]
+    fn pool(&mut self) -> &mut Pool {
+        &mut self.resources.pool
+    }
+}

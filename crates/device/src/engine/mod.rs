@@ -1,0 +1,214 @@
+//! Everything that one process has on one interface, behind one lock.
+//!
+//! Whoever holds the lock does the work: a program's thread in its posts and polls, or else the progress thread.
+
+mod explain;
+mod host;
+mod ipv4_id;
+mod keys;
+mod lifecycle;
+mod management;
+mod qps;
+mod queues;
+mod receive;
+mod transmit;
+
+use std::collections::HashSet;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+pub(crate) use host::Attachments;
+use host::Resources;
+pub(crate) use keys::{DomainId, Grant, User};
+use management::ManagementQp;
+#[allow(unused_imports)]
+pub(crate) use management::{Management, ManagementPort};
+use qps::Qps;
+pub(crate) use queues::{Cq, Reporter, Srq};
+pub(crate) use receive::Arrivals;
+pub(crate) use transmit::Defer;
+use veroce_proto::{Counters, Instant, Mtu, Settings};
+
+use crate::mailbox::Mailbox;
+use crate::net::{Inbox, Network};
+use crate::{Error, Event, EventKind, Interface};
+
+/// No more packets than this make a message that a program might answer at once. More are a stream.
+const CONVERSATION: u32 = 4;
+/// How long the progress thread lets an acknowledgment wait for the program's reply.
+const REPLY_WAIT: Duration = Duration::from_micros(50);
+
+/// QP numbers, keys and PSNs come from the system's secure generator, since guessing them is how RDMA is attacked.
+pub(crate) fn random() -> Result<u32, Error> {
+    getrandom::u32()
+        .map_err(|error| Error::System("get random numbers", std::io::Error::other(error.to_string())))
+}
+
+/// The device's clock.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Clock(std::time::Instant);
+
+impl Clock {
+    #[inline]
+    pub fn now(self) -> Instant {
+        Instant::ZERO + self.0.elapsed()
+    }
+}
+
+/// Packets that were dropped before any QP saw them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceCounters {
+    /// Its ICRC was wrong.
+    pub dropped_icrc: u64,
+    /// It could not be parsed.
+    pub dropped_malformed: u64,
+    /// No QP has its number.
+    pub dropped_no_qp: u64,
+}
+
+pub(crate) struct Engine {
+    pub clock: Clock,
+    pub interface: Interface,
+    /// Those of the first handle, which the network was opened with.
+    pub settings: Arc<Settings>,
+    pub resources: Resources,
+    pub qps: Qps,
+    pub counters: DeviceCounters,
+    /// The totals of the QPs that have been destroyed.
+    pub departed: Counters,
+    pub domains: usize,
+    /// Each handle's events, for those of the port.
+    pub handles: Vec<Weak<Mailbox<Event>>>,
+    inbox: Inbox,
+    management: ManagementQp,
+    /// What a management program has changed, which later QPs get too.
+    overrides: Vec<(String, String)>,
+    /// The regions that have been dropped while requests named them.
+    retired: Vec<u32>,
+    explained: HashSet<String>,
+    /// When the acknowledgments that the progress thread left for a reply must go without one.
+    acks_due: Option<Instant>,
+}
+
+impl Engine {
+    pub fn open(interface: &Interface, settings: &Settings) -> Result<Self, Error> {
+        let network = Network::open(interface, settings)?;
+        Ok(Self {
+            clock: Clock(std::time::Instant::now()),
+            interface: interface.clone(),
+            settings: Arc::new(settings.clone()),
+            resources: Resources {
+                network,
+                keys: Default::default(),
+                cqs: Default::default(),
+                srqs: Default::default(),
+                pool: Default::default(),
+                events: Vec::new(),
+                sent: 0,
+            },
+            qps: Qps::default(),
+            counters: DeviceCounters::default(),
+            departed: Counters::default(),
+            domains: 0,
+            handles: Vec::new(),
+            inbox: Inbox::default(),
+            management: ManagementQp::default(),
+            overrides: Vec::new(),
+            retired: Vec::new(),
+            explained: HashSet::new(),
+            acks_due: None,
+        })
+    }
+
+    pub fn active_mtu(&self, settings: &Settings) -> Mtu {
+        Mtu::for_link(self.interface.mtu()).min(settings.mtu)
+    }
+
+    /// Whether the program is asleep on a completion, or about to be.
+    #[inline]
+    pub fn is_awaited(&self) -> bool {
+        self.resources.cqs.awaited > 0
+    }
+
+    /// Sends what has been posted and deferred.
+    #[inline]
+    pub fn flush_posts(&mut self, now: Instant) {
+        if self.qps.has_ready() {
+            self.transmit(now, Defer::None);
+        }
+    }
+
+    /// One pass for a program that polls. Returns whether anything moved.
+    #[inline]
+    pub fn poll(&mut self) -> bool {
+        let now = self.clock.now();
+        // The program has had its chance to reply, and to post more.
+        let had_work = self.qps.has_ready();
+        self.flush_posts(now);
+        self.pay_acks(now);
+        let arrivals = self.receive(now, false);
+        if arrivals.packets == 0 && self.deadline().is_none_or(|due| due > now) {
+            return had_work;
+        }
+        let now = self.clock.now();
+        self.run_timers(now);
+        self.transmit(
+            now,
+            if arrivals.packets <= CONVERSATION && !self.is_awaited() { Defer::All } else { Defer::None },
+        );
+        true
+    }
+
+    /// One pass for the progress thread. Returns what arrived, and whether data left.
+    pub fn progress(&mut self, thorough: bool) -> (Arrivals, bool) {
+        let arrivals = self.receive(self.clock.now(), thorough);
+        let now = self.clock.now();
+        if self.acks_due.is_none_or(|due| due <= now) {
+            self.pay_acks(now);
+        }
+        self.run_timers(now);
+        let has_sent = self
+            .transmit(now, if arrivals.packets <= CONVERSATION { Defer::Conversations } else { Defer::None });
+        if self.qps.has_owing() {
+            self.acks_due.get_or_insert(now + REPLY_WAIT);
+        }
+        (arrivals, has_sent)
+    }
+
+    /// Whether a pass has been left undone, for the program's next call or else for the progress thread.
+    #[inline]
+    pub fn has_deferred(&self) -> bool {
+        self.qps.has_ready() || self.qps.has_owing() && self.acks_due.is_none()
+    }
+
+    #[inline]
+    pub fn deadline(&self) -> Option<Instant> {
+        let times = [
+            self.qps.deadline(),
+            self.resources.network.deadline(),
+            self.management.deadline(),
+            self.acks_due,
+        ];
+        times.into_iter().flatten().min()
+    }
+
+    /// Follows the interface, and does the network's chores.
+    pub fn housekeep(&mut self) {
+        if !self.retired.is_empty() {
+            self.reap_regions();
+        }
+        let Some(interface) = self.resources.network.housekeep(self.clock.now()) else { return };
+        let before = std::mem::replace(&mut self.interface, interface);
+        let port = match (before.is_up(), self.interface.is_up()) {
+            (false, true) => Some(EventKind::PortUp),
+            (true, false) => Some(EventKind::PortDown),
+            _ => None,
+        };
+        let gids = (before.addresses() != self.interface.addresses()).then_some(EventKind::AddressesChanged);
+        for events in self.handles.iter().filter_map(Weak::upgrade) {
+            let reporter = Reporter { events, tag: 0 };
+            port.into_iter().chain(gids).for_each(|kind| reporter.report(kind));
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Completion queues and shared receive queues, as the engine holds them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use slab::Slab;
+use veroce_proto::{Completion, ReceiveRequest, Status};
+
+use crate::mailbox::Mailbox;
+use crate::{Event, EventKind, Notify};
+
+/// Where one object's events go, and the tag that they carry.
+#[derive(Debug)]
+pub(crate) struct Reporter {
+    pub events: Arc<Mailbox<Event>>,
+    pub tag: u64,
+}
+
+impl Reporter {
+    /// An event that nobody has read is not reported twice, which bounds the queue.
+    pub fn report(&self, kind: EventKind) {
+        let event = Event { kind, tag: self.tag };
+        self.events.retain(|other| *other != event);
+        self.events.push(event);
+    }
+
+    pub fn withdraw(&self, is_ours: fn(EventKind) -> bool) {
+        self.events.retain(|event| !(event.tag == self.tag && is_ours(event.kind)));
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Cq {
+    pub entries: VecDeque<Completion>,
+    pub depth: u32,
+    pub has_overrun: bool,
+    pub reporter: Reporter,
+    pub channel: Option<Arc<Mailbox<u64>>>,
+    pub armed: Option<Notify>,
+    /// The threads that are asleep until it has a completion.
+    pub sleepers: u32,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Cqs {
+    pub all: Slab<Cq>,
+    /// The armed queues and the sleeping threads. While there are any, the program is not to be relied on to poll.
+    pub awaited: u32,
+    /// A queue with sleepers has had a completion.
+    pub must_wake: bool,
+    /// How many completions there have been.
+    pub total: u64,
+}
+
+impl Cqs {
+    #[inline]
+    pub fn push(&mut self, key: usize, completion: Completion) {
+        let cq = &mut self.all[key];
+        self.total += 1;
+        self.must_wake |= cq.sleepers > 0;
+        if cq.entries.len() < cq.depth as usize && !cq.has_overrun {
+            cq.entries.push_back(completion);
+        } else if !std::mem::replace(&mut cq.has_overrun, true) {
+            cq.reporter.report(EventKind::CqOverrun);
+        }
+        let is_urgent = completion.solicited || completion.status != Status::Success;
+        if cq.armed.take_if(|armed| *armed == Notify::Any || is_urgent).is_some() {
+            self.awaited -= 1;
+            cq.channel.iter().for_each(|channel| channel.push(cq.reporter.tag));
+        }
+    }
+
+    pub fn arm(&mut self, key: usize, notify: Notify) {
+        let cq = &mut self.all[key];
+        self.awaited += u32::from(cq.armed.is_none());
+        cq.armed = Some(if cq.armed == Some(Notify::Any) { Notify::Any } else { notify });
+    }
+
+    pub fn remove(&mut self, key: usize) {
+        let cq = self.all.remove(key);
+        self.awaited -= u32::from(cq.armed.is_some());
+        cq.reporter.withdraw(|kind| kind == EventKind::CqOverrun);
+        cq.channel.iter().for_each(|channel| channel.retain(|tag| *tag != cq.reporter.tag));
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Srq {
+    pub requests: VecDeque<ReceiveRequest>,
+    pub depth: u32,
+    /// An event is due when fewer than this many requests are left. Zero asks for none.
+    pub limit: u32,
+    pub reporter: Reporter,
+}
+
+impl Srq {
+    #[inline]
+    pub fn take(&mut self) -> Option<ReceiveRequest> {
+        let request = self.requests.pop_front()?;
+        if self.requests.len() < self.limit as usize {
+            self.limit = 0;
+            self.reporter.report(EventKind::SrqLimitReached);
+        }
+        Some(request)
+    }
+}

@@ -1,0 +1,30 @@
+//! The device's limits. Each is enforced.
+
+pub use veroce_proto::{MAX_MESSAGE, MAX_READS, MAX_SGES};
+
+/// The most QPs in one process on one device.
+pub const MAX_QPS: u32 = 32_768;
+/// The most requests in a send queue, a receive queue or a shared receive queue.
+pub const MAX_QUEUE_DEPTH: u32 = 65_536;
+/// The most bytes inline.
+pub const MAX_INLINE: u32 = 1024;
+/// The most completion queues.
+pub const MAX_CQS: u32 = 65_536;
+/// The most completions in a queue.
+pub const MAX_CQ_DEPTH: u32 = (1 << 22) - 1;
+/// The most shared receive queues.
+pub const MAX_SRQS: u32 = 32_768;
+/// The most protection domains.
+pub const MAX_DOMAINS: u32 = 65_536;
+/// The most memory regions, and also the most memory windows.
+pub const MAX_REGIONS: u32 = 1 << 20;
+
+/// Refuses a request for more than `most` of `what`.
+pub(crate) fn enforce(what: &'static str, asked: usize, most: u32) -> Result<(), crate::Error> {
+    if asked > most as usize { Err(crate::Error::Limit { what, asked, most }) } else { Ok(()) }
+}
+
+/// Refuses one more of `what`, when there are `count`.
+pub(crate) fn make_room(what: &'static str, count: usize, most: u32) -> Result<(), crate::Error> {
+    if count >= most as usize { Err(crate::Error::Exhausted { what, most }) } else { Ok(()) }
+}

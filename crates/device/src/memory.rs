@@ -1,0 +1,121 @@
+//! Raw access to registered memory.
+//!
+//! No reference to it is ever made, since a program may change it at any time. Every access is made under the
+//! engine's lock, through an address that the key table has just vouched for or a buffer that is still owned.
+
+#![allow(unsafe_code)]
+
+use std::num::NonZeroUsize;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use veroce_proto::{Atomic, Place};
+
+use crate::Error;
+
+/// Zeroed, page-aligned memory that a region owns.
+#[derive(Debug)]
+pub(crate) struct Buffer {
+    address: usize,
+    len: NonZeroUsize,
+}
+
+impl Buffer {
+    pub fn new(len: usize) -> Result<Self, Error> {
+        let len = NonZeroUsize::new(len).unwrap_or(NonZeroUsize::MIN);
+        // SAFETY: a new anonymous mapping touches no memory that exists.
+        let start = unsafe {
+            mmap_anonymous(None, len, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, MapFlags::MAP_PRIVATE)
+        };
+        let start = start.map_err(|errno| Error::System("allocate a memory region", errno.into()))?;
+        Ok(Self { address: start.as_ptr().expose_provenance(), len })
+    }
+
+    pub fn address(&self) -> usize {
+        self.address
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Some(start) = NonNull::new(pointer(self.address as u64).cast()) {
+            // SAFETY: this is the mapping that `new` made, and the key table no longer leads to it.
+            _ = unsafe { munmap(start, self.len.get()) };
+        }
+    }
+}
+
+fn pointer(address: u64) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(address as usize)
+}
+
+/// Copies registered memory at `address` to `out`.
+#[inline]
+pub(crate) fn load(address: u64, out: &mut [u8]) {
+    // SAFETY: the range is registered, so it is mapped, and `out` is never registered memory of ours.
+    unsafe { ptr::copy_nonoverlapping(pointer(address), out.as_mut_ptr(), out.len()) }
+}
+
+/// Copies `bytes` to registered memory at `address`.
+#[inline]
+pub(crate) fn store(address: u64, bytes: &[u8]) {
+    // SAFETY: the range is registered for writing, so it is mapped so, and `bytes` is never registered memory of ours.
+    unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), pointer(address), bytes.len()) }
+}
+
+pub(crate) fn fill(address: u64, len: usize, byte: u8) {
+    // SAFETY: as for `store`.
+    unsafe { pointer(address).write_bytes(byte, len) }
+}
+
+/// Stores so that a program that sees the last byte sees everything before it. A flag that is a whole aligned
+/// word lands in one piece.
+#[inline]
+pub(crate) fn store_last(address: u64, bytes: &[u8]) {
+    let end = address + bytes.len() as u64;
+    if let Some((body, last)) = bytes.split_last_chunk().filter(|_| end.is_multiple_of(8)) {
+        store(address, body);
+        // SAFETY: as for `store`, and the word is aligned.
+        unsafe { AtomicU64::from_ptr(pointer(end - 8).cast()) }
+            .store(u64::from_ne_bytes(*last), Ordering::Release);
+    } else if let Some((last, body)) = bytes.split_last() {
+        store(address, body);
+        // SAFETY: as for `store`.
+        unsafe { AtomicU8::from_ptr(pointer(end - 1)) }.store(*last, Ordering::Release);
+    }
+}
+
+/// Runs an atomic, which is atomic also against the program's own atomics.
+pub(crate) fn atomic(place: Place, atomic: Atomic) -> u64 {
+    // SAFETY: the word is registered for atomics, and the transport has checked its alignment.
+    let word = unsafe { AtomicU64::from_ptr(pointer(place.address).cast()) };
+    match atomic {
+        Atomic::FetchAdd(add) => word.fetch_add(add, Ordering::SeqCst),
+        Atomic::CompareSwap { compare, swap } => word
+            .compare_exchange(compare, swap, Ordering::SeqCst, Ordering::SeqCst)
+            .unwrap_or_else(|held| held),
+    }
+}
+
+/// Checks that a program's memory is mapped with these rights, and brings it in, as pinning would.
+pub(crate) fn check_mapped(address: usize, len: usize, writable: bool) -> Result<(), Error> {
+    let unmapped = Error::Unmapped { address, len, writable };
+    let Some(end) = address.checked_add(len) else { return Err(unmapped) };
+    let page = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE)
+        .ok()
+        .flatten()
+        .map_or(4096, |page| page as usize);
+    let start = pointer((address - address % page) as u64).cast::<libc::c_void>();
+    let span = end - start.addr();
+    let advice = if writable { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
+    // SAFETY: populating and syncing change no byte, and fail on memory that is not mapped.
+    let is_mapped = unsafe {
+        // Before Linux 5.14 there is no populating, and so no check of the rights.
+        let can_populate = || libc::madvise(start, 0, advice) == 0;
+        len == 0
+            || libc::madvise(start, span, advice) == 0
+            || !can_populate() && libc::msync(start, span, libc::MS_ASYNC) == 0
+    };
+    if is_mapped { Ok(()) } else { Err(unmapped) }
+}

@@ -1,0 +1,138 @@
+//! The device's life in its process: one engine for each interface, forks, exit, and our own threads.
+
+#![allow(unsafe_code)]
+
+use std::cell::RefCell;
+use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::sys::time::TimeSpec;
+use veroce_proto::Settings;
+use veroce_wire::Protocol;
+
+use crate::engine::Engine;
+use crate::progress::Running;
+use crate::shared::Shared;
+use crate::{Error, Interface};
+
+/// Engines, each under a description of all that its network was opened with.
+type Engines = Vec<(String, Weak<Running>)>;
+
+static ENGINES: Mutex<Engines> = Mutex::new(Vec::new());
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    /// Held across a fork, so that the child does not inherit the list half changed.
+    static FORKING: RefCell<Option<MutexGuard<'static, Engines>>> = const { RefCell::new(None) };
+}
+
+/// How many forks lie between this process and the first to open a device.
+#[inline]
+pub(crate) fn generation() -> u32 {
+    GENERATION.load(Relaxed)
+}
+
+fn engines() -> MutexGuard<'static, Engines> {
+    ENGINES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The engine for this interface, which is started if this process has none.
+pub(crate) fn engine(interface: &Interface, settings: &Settings) -> Result<Arc<Running>, Error> {
+    static HOOKS: Once = Once::new();
+    // SAFETY: the handlers are plain functions that live as long as this code is loaded.
+    HOOKS.call_once(|| unsafe {
+        libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork_in_child));
+        libc::atexit(at_exit);
+    });
+    let namespace = std::fs::metadata("/proc/thread-self/ns/net").map(|file| file.ino()).ok();
+    let Settings { datapath, vlan, priority, pcap, receive_buffer, .. } = settings;
+    let place =
+        (namespace, interface.index(), interface.addresses().first(), settings.protocol == Protocol::RoceV1);
+    let name = format!("{place:?} {:?}", (datapath, vlan, priority, pcap, receive_buffer));
+    let mut engines = engines();
+    engines.retain(|(_, engine)| engine.strong_count() > 0);
+    if let Some(running) =
+        engines.iter().filter(|(other, _)| *other == name).find_map(|(_, engine)| engine.upgrade())
+    {
+        return Ok(running);
+    }
+    let running = Arc::new(Running::start(Shared::new(Engine::open(interface, settings)?)?)?);
+    engines.push((name, Arc::downgrade(&running)));
+    Ok(running)
+}
+
+/// Every engine that this process runs.
+pub(crate) fn all_engines() -> Vec<Arc<Running>> {
+    engines().iter().filter_map(|(_, engine)| engine.upgrade()).collect()
+}
+
+extern "C" fn before_fork() {
+    _ = FORKING.try_with(|held| held.replace(Some(engines())));
+}
+
+extern "C" fn after_fork() {
+    _ = FORKING.try_with(RefCell::take);
+}
+
+extern "C" fn after_fork_in_child() {
+    GENERATION.fetch_add(1, Relaxed);
+    if let Ok(Some(mut engines)) = FORKING.try_with(RefCell::take) {
+        engines.clear();
+    }
+}
+
+/// A program may exit with its QPs open and an acknowledgment still owed. It may also exit from a signal handler
+/// that interrupted a call of ours, so no lock is waited on for long.
+extern "C" fn at_exit() {
+    const TRIES: u32 = 200;
+    let Ok(engines) = ENGINES.try_lock() else { return };
+    for running in engines.iter().filter_map(|(_, engine)| engine.upgrade()) {
+        let pause = || std::thread::sleep(Duration::from_micros(100));
+        if let Some(mut engine) = (0..TRIES).find_map(|_| running.shared.try_lock().ok_or_else(pause).ok()) {
+            engine.say_farewell();
+        }
+        std::mem::forget(running);
+    }
+}
+
+/// Starts a thread that takes none of the program's signals.
+pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let thread = std::thread::Builder::new().name(name.to_owned()).spawn(work);
+    mask.thread_set_mask()?;
+    thread
+}
+
+/// Asks that this thread's timers be exact, and that it get a core soon after it wakes. Neither needs privilege.
+pub(crate) fn prefer_prompt_wakes() {
+    /// The shortest time slice that Linux grants. From 6.12 on, a short slice preempts longer ones.
+    const SLICE_NANOS: u64 = 100_000;
+    const TIMER_SLACK_NANOS: u64 = 2_000;
+    _ = nix::sys::prctl::set_timerslack(TIMER_SLACK_NANOS);
+    // SAFETY: zero is a valid `sched_attr`, and both calls are given its address and its size.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        let size = size_of::<libc::sched_attr>();
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0
+            && attributes.sched_policy == libc::SCHED_OTHER as u32
+        {
+            attributes.sched_runtime = SLICE_NANOS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
+}
+
+/// Sleeps until a descriptor is ready, or for `timeout`.
+pub(crate) fn wait_for(descriptors: &mut [libc::pollfd], timeout: Option<Duration>) {
+    let timeout = timeout.map(TimeSpec::from);
+    let timeout = timeout.as_ref().map_or(std::ptr::null(), |timeout| timeout.as_ref());
+    // SAFETY: the pointers are to the slice and the timeout above. A descriptor that is closed only reports so.
+    unsafe {
+        libc::ppoll(descriptors.as_mut_ptr(), descriptors.len() as libc::nfds_t, timeout, std::ptr::null())
+    };
+}

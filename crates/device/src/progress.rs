@@ -1,0 +1,159 @@
+//! The progress thread, which serves peers while the program makes no calls.
+//!
+//! While the program polls, it naps off the sockets, so that packets wake nobody. When the polls stop it takes
+//! over, and when there is nothing to do it sleeps with no timer.
+
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use veroce_proto::Instant;
+
+use crate::shared::{Shared, Watch};
+use crate::{Error, process};
+
+/// Naps start short, and double for as long as the program keeps polling.
+const MIN_NAP: Duration = Duration::from_micros(50);
+const MAX_NAP: Duration = Duration::from_micros(800);
+/// How long to spin for the next packet of a stream. Waking costs its sender about as much as a small batch does.
+const SPIN: Duration = Duration::from_micros(40);
+/// After traffic, sleeps are this short for a while. A post's timers fall later, and so need not wake the thread.
+const TICK: Duration = Duration::from_millis(1);
+const TICKS: u32 = 8;
+/// The longest that chores wait while the thread is busy or napping.
+const CHORES: Duration = Duration::from_millis(10);
+
+/// Keeps the engine running for as long as any handle to it lives.
+pub(crate) struct Running {
+    pub shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Running {
+    pub fn start(shared: Shared) -> Result<Self, Error> {
+        let shared = Arc::new(shared);
+        let theirs = Arc::clone(&shared);
+        let thread = process::spawn("veroce-progress", move || _ = Progress::new(&theirs).run());
+        Ok(Self {
+            shared,
+            thread: Some(thread.map_err(|error| Error::System("start the progress thread", error))?),
+        })
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let Ok(mut engine) = self.shared.lock() else {
+            // After a fork the thread is not here, and the engine may be in any state.
+            return std::mem::forget((self.thread.take(), Arc::clone(&self.shared)));
+        };
+        engine.say_farewell();
+        engine.state().watch = Watch::Ended;
+        drop(engine);
+        _ = self.shared.bell.write(1);
+        _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+struct Progress<'a> {
+    shared: &'a Shared,
+    /// The bell, then the network's descriptors.
+    descriptors: Vec<libc::pollfd>,
+    nap: Duration,
+    ticks_left: u32,
+    spin_until: Instant,
+    next_chores: Instant,
+}
+
+fn interest(fd: RawFd) -> libc::pollfd {
+    libc::pollfd { fd, events: libc::POLLIN, revents: 0 }
+}
+
+impl<'a> Progress<'a> {
+    fn new(shared: &'a Shared) -> Self {
+        let descriptors = vec![interest(shared.bell.as_raw_fd())];
+        Self {
+            shared,
+            descriptors,
+            nap: MIN_NAP,
+            ticks_left: 0,
+            spin_until: Instant::ZERO,
+            next_chores: Instant::ZERO,
+        }
+    }
+
+    fn run(&mut self) -> Result<(), Error> {
+        process::prefer_prompt_wakes();
+        let mut has_slept = true;
+        loop {
+            let mut engine = self.shared.lock_politely()?;
+            if engine.state().watch == Watch::Ended {
+                return Ok(());
+            }
+            engine.state().watch = Watch::Awake;
+            let now = engine.clock.now();
+            if now >= self.next_chores || self.has_chores() {
+                engine.housekeep();
+                self.next_chores = now + CHORES;
+                self.descriptors.truncate(1);
+                self.descriptors.extend(engine.resources.network.descriptors().into_iter().map(interest));
+            }
+            if self.shared.is_polled.swap(false, Relaxed) {
+                engine.state().watch = Watch::Napping;
+                drop(engine);
+                self.nap_while_polled();
+                continue;
+            }
+            self.nap = MIN_NAP;
+            let completions = engine.resources.cqs.total;
+            let (arrivals, has_sent) = engine.progress(std::mem::take(&mut has_slept));
+            let now = engine.clock.now();
+            if arrivals.packets > 0 || has_sent {
+                self.ticks_left = TICKS;
+                // After a lone message, or a completion, the program may need this core.
+                let is_stream = arrivals.packets > 2 || arrivals.has_fetches;
+                let is_needed = engine.resources.cqs.total != completions;
+                self.spin_until =
+                    if is_stream && !is_needed { now + SPIN } else { self.spin_until.min(now + SPIN) };
+            }
+            if engine.has_deferred() || now < self.spin_until {
+                continue;
+            }
+            self.ticks_left = self.ticks_left.saturating_sub(1);
+            let until = engine.deadline().into_iter().chain((self.ticks_left > 0).then(|| now + TICK)).min();
+            engine.state().watch = Watch::Until(until.unwrap_or(Instant::NEVER));
+            drop(engine);
+            self.wait(self.descriptors.len(), until.map(|until| until - now));
+            has_slept = true;
+        }
+    }
+
+    /// Returns when the polls stop, when the bell rings, or when it is time for the chores.
+    fn nap_while_polled(&mut self) {
+        let mut napped = Duration::ZERO;
+        while !self.wait(1, Some(self.nap)) {
+            napped += self.nap;
+            self.nap = (self.nap * 2).min(MAX_NAP);
+            if napped >= CHORES || !self.shared.is_polled.swap(false, Relaxed) {
+                return;
+            }
+        }
+    }
+
+    /// Sleeps on the first `count` descriptors, and says whether the bell rang.
+    fn wait(&mut self, count: usize, timeout: Option<Duration>) -> bool {
+        process::wait_for(&mut self.descriptors[..count], timeout);
+        let has_rung = self.descriptors[0].revents != 0;
+        if has_rung {
+            _ = self.shared.bell.read();
+        }
+        has_rung
+    }
+
+    /// The network's last descriptor announces changes to the interface.
+    fn has_chores(&mut self) -> bool {
+        self.descriptors[1..].last_mut().is_some_and(|last| std::mem::take(&mut last.revents) != 0)
+    }
+}

@@ -1,0 +1,179 @@
+//! The engine's lock, and how a program's threads and the progress thread hand the work to each other.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::Duration;
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use veroce_proto::Instant;
+
+use crate::engine::Engine;
+use crate::{Error, process};
+
+/// What the progress thread is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Watch {
+    /// It will look at the engine again before it sleeps for long.
+    Awake,
+    /// The program is polling, so it leaves the sockets alone and only checks now and then that the polls go on.
+    Napping,
+    /// It sleeps on the sockets until this time.
+    Until(Instant),
+    /// The device is closing.
+    Ended,
+}
+
+pub(crate) struct State {
+    pub engine: Engine,
+    pub watch: Watch,
+    /// The polls in a row that have found nothing to do.
+    pub idle_polls: u32,
+}
+
+pub(crate) struct Shared {
+    state: Mutex<State>,
+    /// The threads that wait for the lock. One that only spins gives way to them.
+    contenders: AtomicU32,
+    /// The program has polled since the progress thread last looked.
+    pub is_polled: AtomicBool,
+    /// Wakes the progress thread.
+    pub bell: EventFd,
+    completed: Condvar,
+    generation: u32,
+}
+
+impl Shared {
+    pub fn new(engine: Engine) -> Result<Self, Error> {
+        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
+        Ok(Self {
+            state: Mutex::new(State { engine, watch: Watch::Awake, idle_polls: 0 }),
+            contenders: AtomicU32::new(0),
+            is_polled: AtomicBool::new(false),
+            bell: bell.map_err(|errno| Error::System("make an event descriptor", errno.into()))?,
+            completed: Condvar::new(),
+            generation: process::generation(),
+        })
+    }
+
+    /// Whether this process is a child of the one that opened the device.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.generation != process::generation()
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Result<Guard<'_>, Error> {
+        if self.is_inherited() {
+            return Err(Error::Forked);
+        }
+        Ok(self.try_lock().unwrap_or_else(|| {
+            self.contenders.fetch_add(1, Relaxed);
+            let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+            self.contenders.fetch_sub(1, Relaxed);
+            Guard { shared: self, state: Some(state) }
+        }))
+    }
+
+    #[inline]
+    pub fn try_lock(&self) -> Option<Guard<'_>> {
+        let state = match self.state.try_lock() {
+            Ok(state) => state,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return None,
+        };
+        Some(Guard { shared: self, state: Some(state) })
+    }
+
+    /// Locks for a thread that would take the lock again at once, and so could starve the others.
+    #[inline]
+    pub fn lock_politely(&self) -> Result<Guard<'_>, Error> {
+        const PATIENCE: u32 = 64;
+        for _ in (0..PATIENCE).take_while(|_| self.contenders.load(Relaxed) > 0) {
+            std::thread::yield_now();
+        }
+        self.lock()
+    }
+}
+
+/// The locked engine. Letting go of it wakes whoever has been given something to do.
+pub(crate) struct Guard<'a> {
+    shared: &'a Shared,
+    /// It is empty only while the thread sleeps, and as the guard is dropped.
+    state: Option<MutexGuard<'a, State>>,
+}
+
+impl Guard<'_> {
+    #[inline]
+    pub fn state(&mut self) -> &mut State {
+        self.state.as_mut().expect("the guard holds the lock")
+    }
+
+    /// The program is going to sleep, so the progress thread must take over now.
+    pub fn hand_over(&mut self) {
+        let now = self.clock.now();
+        self.flush_posts(now);
+        self.pay_acks(now);
+        self.shared.is_polled.store(false, Relaxed);
+        if self.state().watch == Watch::Napping {
+            self.state().watch = Watch::Awake;
+            _ = self.shared.bell.write(1);
+        }
+    }
+
+    /// Sleeps until a queue with sleepers has a completion, or for `timeout`.
+    pub fn sleep(&mut self, timeout: Duration) {
+        let wakes = self.wakes();
+        self.wake(wakes);
+        let state = self.state.take().map(|state| self.shared.completed.wait_timeout(state, timeout));
+        self.state = state.map(|state| state.unwrap_or_else(PoisonError::into_inner).0);
+    }
+
+    /// Whether the progress thread, and whether the sleeping threads, have cause to wake.
+    #[inline]
+    fn wakes(&mut self) -> (bool, bool) {
+        let State { engine, watch, .. } = self.state();
+        let rings = matches!(*watch, Watch::Until(until) if engine.has_deferred() || engine.deadline().is_some_and(|due| due < until));
+        if rings {
+            *watch = Watch::Awake;
+        }
+        (rings, std::mem::take(&mut engine.resources.cqs.must_wake))
+    }
+
+    #[inline]
+    fn wake(&self, (progress, sleepers): (bool, bool)) {
+        if progress {
+            _ = self.shared.bell.write(1);
+        }
+        if sleepers {
+            self.shared.completed.notify_all();
+        }
+    }
+}
+
+impl Drop for Guard<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.state.is_some() {
+            let wakes = self.wakes();
+            self.state = None;
+            self.wake(wakes);
+        }
+    }
+}
+
+impl Deref for Guard<'_> {
+    type Target = Engine;
+    #[inline]
+    fn deref(&self) -> &Engine {
+        &self.state.as_ref().expect("the guard holds the lock").engine
+    }
+}
+
+impl DerefMut for Guard<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Engine {
+        &mut self.state().engine
+    }
+}
