@@ -1,6 +1,7 @@
 //! The `veroce` command.
 
 mod bench;
+mod child;
 mod decode;
 mod doctor;
 mod launch;
