@@ -1,0 +1,1 @@
+"""The benchmark: networks, probes that measure on them, and rows that compare the probes."""

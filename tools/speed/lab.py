@@ -1,0 +1,149 @@
+"""Two hosts on tools/netlab, and the processes that run on them."""
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, Self
+
+TOOLS = Path(__file__).resolve().parent.parent
+A, B = "10.78.1.2", "10.78.2.2"
+BENCH_PORT = 18794
+
+
+class Failure(Exception):
+    """A measurement could not be made."""
+
+
+class Network(NamedTuple):
+    shape: str
+    mtu: int = 9000
+    link_gbps: float = 0
+
+    @property
+    def name(self) -> str:
+        return self.shape + (f", MTU {self.mtu}" if self.mtu != 9000 else "")
+
+
+class Process:
+    """A command in a process group of its own. Its output goes to files, so it never blocks."""
+
+    def __init__(self, words: list[str], env: dict[str, str], timeout: float):
+        self.command = shlex.join(words[2:])
+        self._timeout = timeout
+        self._output = [tempfile.TemporaryFile("w+", errors="replace") for _ in range(2)]  # noqa: SIM115
+        self._child = subprocess.Popen(
+            words,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=self._output[0],
+            stderr=self._output[1],
+            start_new_session=True,
+        )
+
+    @property
+    def running(self) -> bool:
+        return self._child.poll() is None
+
+    def wait(self) -> str:
+        """Its standard output, once it has succeeded."""
+        try:
+            outcome = self._child.wait(self._timeout) and f"ended with status {self._child.returncode}"
+        except subprocess.TimeoutExpired:
+            outcome = f"was still running after {self._timeout:.0f} s"
+        for file in self._output:
+            file.seek(0)
+        output, errors = (file.read() for file in self._output)
+        if outcome:
+            raise Failure(f"`{self.command}` {outcome}\n{(errors or output)[-1000:]}")
+        return output
+
+    def stop(self) -> None:
+        # Asked first, so that mpirun takes its ranks with it.
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if self.running:
+                os.killpg(self._child.pid, number)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._child.wait(3)
+        for file in self._output:
+            file.close()
+
+
+class Lab:
+    """While it is entered, the network is up and `veroce bench` listens on host b."""
+
+    def __init__(self, network: Network, directory: Path, seconds: float):
+        self.network, self.directory, self.seconds = network, directory, seconds
+        self.name = os.environ.get("NETLAB", f"benchmark{os.getpid()}")
+        self.turn = 0
+        self._env = {**os.environ, "NETLAB": self.name, "NETLAB_MTU": str(network.mtu)}
+        self._env["PATH"] = f"{directory}:{os.environ['PATH']}:/usr/sbin:/sbin"
+        self._processes: list[Process] = []
+
+    def __enter__(self) -> Self:
+        try:
+            self.netlab(f"up {self.network.shape}")
+            for host in "ab":
+                self.run(host, "sysctl -q net.ipv4.tcp_congestion_control=cubic")
+            self.serve("veroce bench --listen", BENCH_PORT)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop_from(0)
+        self.netlab("down")
+
+    @contextlib.contextmanager
+    def trial(self, faults: tuple[str, str] | None) -> Iterator[None]:
+        """Runs the first netlab command of `faults` before, the second after, and stops what was started."""
+        before = len(self._processes)
+        if faults:
+            self.netlab(faults[0])
+        try:
+            yield
+        finally:
+            self._stop_from(before)
+            if faults:
+                self.netlab(faults[1])
+
+    def netlab(self, command: str) -> str:
+        done = subprocess.run(
+            [TOOLS / "netlab", *command.split()], env=self._env, capture_output=True, text=True
+        )
+        if done.returncode:
+            raise Failure(f"netlab {command}: {done.stderr}")
+        return done.stdout
+
+    def start(self, host: str, command: str) -> Process:
+        words = [str(TOOLS / "netlab"), host, *shlex.split(command)]
+        self._processes.append(Process(words, self._env, timeout=20 + 4 * self.seconds))
+        return self._processes[-1]
+
+    def run(self, host: str, command: str) -> str:
+        return self.start(host, command).wait()
+
+    def serve(self, command: str, port: int) -> Process:
+        """Starts a server on host b, and waits until it has its TCP or UDP port."""
+        server, deadline = self.start("b", command), time.monotonic() + 10
+        while not self.run("b", f"ss -Hltun sport = :{port}"):
+            if not server.running or time.monotonic() > deadline:
+                raise Failure(f"`{command}` did not open port {port}\n{server.wait()}")
+        return server
+
+    def compiled(self, name: str, compiler: str, *libraries: str) -> Path:
+        """The program made from tools/NAME.c."""
+        program = self.directory / name
+        if not program.exists():
+            subprocess.run([compiler, "-O2", "-o", program, TOOLS / f"{name}.c", *libraries], check=True)
+        return program
+
+    def _stop_from(self, index: int) -> None:
+        while len(self._processes) > index:
+            self._processes.pop().stop()
