@@ -88,8 +88,6 @@ class Lab:
     def __enter__(self) -> Self:
         try:
             self.netlab(f"up {self.network.shape}")
-            for host in "ab":
-                self.run(host, "sysctl -q net.ipv4.tcp_congestion_control=cubic")
             self.serve("veroce bench --listen", BENCH_PORT)
         except BaseException:
             self.__exit__()

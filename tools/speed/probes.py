@@ -158,6 +158,9 @@ def all_to_all(lab: Lab, transport: str) -> Figures:
     mpirun = f"mpirun --allow-run-as-root --host {A}:1,{B}:1 --bind-to none"
     mpirun += f" --mca plm_rsh_agent {agent} --mca mpi_yield_when_idle 1"
     if transport == "tcp":
+        # Open MPI has no flag for the algorithm, and hosts differ in their default.
+        for host, address in (("a", A), ("b", B)):
+            lab.run(host, f"ip route change default via {address[:-1]}1 congctl cubic")
         mpirun += " --mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include eth0"
     else:
         mpirun += f" {lab.directory}/veroce run --device eth0 --protocol {transport} --"
