@@ -95,10 +95,11 @@ impl<'a> Progress<'a> {
             engine.state().watch = Watch::Awake;
             let now = engine.clock.now();
             if now >= self.next_chores || self.has_chores() {
-                engine.housekeep();
+                if engine.housekeep() || self.descriptors.len() == 1 {
+                    self.descriptors.truncate(1);
+                    self.descriptors.extend(engine.resources.network.descriptors().into_iter().map(interest));
+                }
                 self.next_chores = now + CHORES;
-                self.descriptors.truncate(1);
-                self.descriptors.extend(engine.resources.network.descriptors().into_iter().map(interest));
             }
             if self.shared.is_polled.swap(false, Relaxed) {
                 engine.state().watch = Watch::Napping;

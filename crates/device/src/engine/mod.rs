@@ -193,12 +193,12 @@ impl Engine {
         times.into_iter().flatten().min()
     }
 
-    /// Follows the interface, and does the network's chores.
-    pub fn housekeep(&mut self) {
+    /// Follows the interface, and does the network's chores. Returns whether the interface has changed.
+    pub fn housekeep(&mut self) -> bool {
         if !self.retired.is_empty() {
             self.reap_regions();
         }
-        let Some(interface) = self.resources.network.housekeep(self.clock.now()) else { return };
+        let Some(interface) = self.resources.network.housekeep(self.clock.now()) else { return false };
         let before = std::mem::replace(&mut self.interface, interface);
         let port = match (before.is_up(), self.interface.is_up()) {
             (false, true) => Some(EventKind::PortUp),
@@ -210,5 +210,6 @@ impl Engine {
             let reporter = Reporter { events, tag: 0 };
             port.into_iter().chain(gids).for_each(|kind| reporter.report(kind));
         }
+        true
     }
 }
