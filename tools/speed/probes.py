@@ -126,15 +126,16 @@ def beside_cubic(lab: Lab, flags: str) -> Figures:
 
 
 def marked(lab: Lab, cc: str, echo: str) -> Figures:
-    """The rate over the second half of a run, in which marks must come back by `echo` alone."""
-    report = _report(
-        _start_bench(lab, f"--op write --size 256KiB --depth 8 --cc {cc} --ecn-echo {echo}", lab.seconds)
-    )
+    """The settled rate, in a run whose marks must come back by `echo` alone."""
+    # The marker starts with a second's credit, and marks nothing until that is spent.
+    settling = 1.2
+    flags = f"--op write --size 256KiB --depth 8 --cc {cc} --ecn-echo {echo}"
+    report = _report(_start_bench(lab, flags, settling + lab.seconds))
     echoes = {kind: report["counters"]["client"][f"{kind}s_received"] for kind in ("cnp", "becn")}
     if [kind for kind, count in echoes.items() if count] != [echo]:
         raise Failure(f"marks should have come back by {echo} alone, and came by {echoes}")
-    start = report["timeline"]["start_unix_seconds"]
-    return {"gbps": _gbps_between(report, start + lab.seconds / 2, start + lab.seconds), **echoes}
+    settled = report["timeline"]["start_unix_seconds"] + settling
+    return {"gbps": _gbps_between(report, settled, settled + lab.seconds), **echoes}
 
 
 def ping_beside(lab: Lab, bulk: str) -> Figures:
