@@ -18,6 +18,8 @@ compile_error!("the verbs library needs Linux with glibc, on x86-64 or AArch64")
 mod abi;
 mod cancellation;
 mod errno;
+mod explain;
 mod export;
 mod ibverbs;
 mod rdmacm;
+mod sysfs;

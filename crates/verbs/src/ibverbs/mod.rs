@@ -1,4 +1,29 @@
-//! libibverbs: the `ibv_*` functions.
+//! libibverbs: the `ibv_*` functions, one module for each kind of object.
 
 mod absent;
+mod address;
+mod context;
+mod cq;
+mod cq_ex;
+mod device_list;
+mod device_memory;
+mod domain;
+mod events;
+mod memory;
 mod names;
+mod object;
+mod port;
+mod post;
+mod qp;
+mod qp_attributes;
+mod qp_ex;
+mod srq;
+
+pub use context::{Context, ibv_open_device};
+pub use cq::{ibv_create_cq, ibv_destroy_cq};
+pub use device_list::{Listed, ibv_free_device_list, ibv_get_device_list, list_devices};
+pub use domain::ibv_alloc_pd;
+pub use events::{ibv_create_comp_channel, ibv_destroy_comp_channel};
+pub use qp::{Qp, create_qp_ex, ibv_create_qp, ibv_destroy_qp};
+pub use qp_attributes::ibv_modify_qp;
+pub use srq::{ibv_create_srq, ibv_destroy_srq};

@@ -1,0 +1,136 @@
+//! Address vectors and address handles: between GIDs and the device's routes.
+
+use std::ffi::c_int;
+use std::net::{IpAddr, Ipv6Addr};
+
+use veroce_device::Device;
+use veroce_proto::Route;
+
+use super::Context;
+use super::domain::Pd;
+use super::object::{Users, new_handle, object};
+use super::port::PORT;
+use crate::abi::*;
+use crate::errno::{Result, or_errno, or_minus_one, or_null};
+use crate::explain::{During, invalid};
+use crate::export::export;
+
+export!("IBVERBS_1.1": ibv_create_ah, ibv_destroy_ah, ibv_init_ah_from_wc, ibv_create_ah_from_wc);
+
+const FLOW_LABEL: u32 = 0xf_ffff;
+/// What we report. Packets leave with the host's own hop limit, since programs pass 1 even across routers.
+const HOP_LIMIT: u8 = 64;
+/// A completion's `sl` when its datagram came over IPv4, as mlx5 cards have it and UCX expects.
+pub const SL_OVER_IPV4: u8 = 2;
+
+#[repr(C)]
+pub struct Ah {
+    c: ibv_ah,
+    pub route: Route,
+    _domain: Users,
+}
+object!(Ah starts with ibv_ah);
+
+impl From<IpAddr> for ibv_gid {
+    fn from(address: IpAddr) -> Self {
+        Self(match address {
+            IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
+            IpAddr::V6(v6) => v6.octets(),
+        })
+    }
+}
+
+pub fn route_of(verb: &str, device: &Device, vector: &ibv_ah_attr) -> Result<Route> {
+    let ibv_global_route { dgid, flow_label, sgid_index, traffic_class, .. } = vector.grh;
+    if vector.is_global == 0 {
+        let help = "give the program a GID index (often -g 0 or -x 0), or have it use librdmacm";
+        return Err(invalid(
+            verb,
+            format_args!("RoCE has no LIDs, so ah_attr needs is_global and a GID\nhelp: {help}"),
+        ));
+    }
+    if vector.port_num != PORT {
+        return Err(invalid(verb, format_args!("ah_attr.port_num must be {PORT}")));
+    }
+    let Some(&source) = device.interface().addresses().get(usize::from(sgid_index)) else {
+        let help = "`veroce run -- ibv_devinfo -v` lists the GIDs";
+        return Err(invalid(verb, format_args!("there is no GID at index {sgid_index}\nhelp: {help}")));
+    };
+    let mut route = Route::new(source, Ipv6Addr::from(dgid.0).into());
+    (route.traffic_class, route.flow_label) = (traffic_class, flow_label & FLOW_LABEL);
+    Ok(route)
+}
+
+/// `None` if the route does not start at this device.
+pub fn vector_of(device: &Device, route: &Route) -> Option<ibv_ah_attr> {
+    let index = device.interface().addresses().iter().position(|&address| address == route.source)?;
+    let grh = ibv_global_route {
+        dgid: route.destination.into(),
+        flow_label: route.flow_label,
+        sgid_index: index.try_into().ok()?,
+        hop_limit: HOP_LIMIT,
+        traffic_class: route.traffic_class,
+    };
+    Some(ibv_ah_attr { grh, is_global: 1, port_num: PORT, ..Default::default() })
+}
+
+unsafe extern "C" fn ibv_create_ah(pd: *mut ibv_pd, vector: &ibv_ah_attr) -> *mut ibv_ah {
+    const VERB: &str = "ibv_create_ah";
+    or_null(|| {
+        // SAFETY: the verbs contract.
+        let domain = unsafe { Pd::of(pd) };
+        let route = route_of(VERB, domain.inner.device(), vector)?;
+        domain.inner.device().check_route(&route).during(VERB)?;
+        let c = ibv_ah { context: domain.c.context, pd, handle: new_handle() };
+        Ok(Ah { c, route, _domain: domain.users.clone() }.into_c())
+    })
+}
+
+unsafe extern "C" fn ibv_destroy_ah(ah: *mut ibv_ah) -> c_int {
+    or_errno(|| {
+        // SAFETY: the verbs contract. A request copies its route when it is posted.
+        unsafe { Ah::free(ah) };
+        Ok(())
+    })
+}
+
+/// The way back, from the 40 bytes before a datagram: an IPv6 header, or else they end in an IPv4 header.
+fn way_back(device: &Device, wc: &ibv_wc, header: Option<&[u8; 40]>) -> Result<ibv_ah_attr> {
+    const VERB: &str = "ibv_init_ah_from_wc";
+    let header = header.filter(|_| wc.wc_flags & IBV_WC_GRH != 0);
+    let header = header.ok_or_else(|| invalid(VERB, "it needs a datagram's completion, and its GRH"))?;
+    let bytes = |at: usize| -> [u8; 4] { std::array::from_fn(|i| header[at + i]) };
+    let gid = |at: usize| IpAddr::from(std::array::from_fn::<u8, 16, _>(|i| header[at + i]));
+    let mut route;
+    if wc.sl == SL_OVER_IPV4 || header[0] >> 4 != 6 {
+        route = Route::new(bytes(36).into(), bytes(32).into());
+        route.traffic_class = header[21];
+    } else {
+        let first = u32::from_be_bytes(bytes(0));
+        route = Route::new(gid(24), gid(8));
+        (route.traffic_class, route.flow_label) = ((first >> 20) as u8, first & FLOW_LABEL);
+    }
+    vector_of(device, &route).ok_or_else(|| invalid(VERB, "the GRH is not that of a datagram to this device"))
+}
+
+unsafe extern "C" fn ibv_init_ah_from_wc(
+    context: *mut ibv_context,
+    _port: u8,
+    wc: &ibv_wc,
+    header: Option<&[u8; 40]>,
+    out: *mut ibv_ah_attr,
+) -> c_int {
+    // SAFETY: the verbs contract.
+    or_minus_one(|| unsafe {
+        way_back(&Context::of(context).device, wc, header).map(|vector| out.write(vector))
+    })
+}
+
+unsafe extern "C" fn ibv_create_ah_from_wc(
+    pd: *mut ibv_pd,
+    wc: &ibv_wc,
+    header: Option<&[u8; 40]>,
+) -> *mut ibv_ah {
+    // SAFETY: the verbs contract.
+    or_null(|| unsafe { Ok(ibv_create_ah(pd, &way_back(Pd::of(pd).inner.device(), wc, header)?)) })
+}

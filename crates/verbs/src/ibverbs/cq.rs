@@ -1,0 +1,136 @@
+//! Completion queues.
+
+use std::cell::{Cell, UnsafeCell};
+use std::ffi::{c_int, c_void};
+
+use veroce_device::{CompletionQueue, Device, Notify};
+use veroce_proto::Completion;
+
+use super::Context;
+use super::address::SL_OVER_IPV4;
+use super::events::Channel;
+use super::object::{Entry, Users, object};
+use crate::abi::*;
+use crate::errno::{Errno, Result, or_errno, or_null};
+use crate::explain::{During, invalid};
+use crate::export::export;
+
+export!("IBVERBS_1.1": ibv_create_cq, ibv_destroy_cq, ibv_resize_cq);
+
+#[repr(C)]
+pub struct Cq {
+    pub c: UnsafeCell<ibv_cq_ex>,
+    pub inner: CompletionQueue,
+    pub device: Device,
+    pub users: Users,
+    pub entry: Entry,
+    /// The completion that an extended poll is at, and its time. The header's mutex guards it.
+    pub current: Cell<(ibv_wc, u64)>,
+    _channel: Option<Users>,
+}
+object!(Cq starts with ibv_cq);
+
+impl From<&Completion> for ibv_wc {
+    #[inline]
+    fn from(completion: &Completion) -> Self {
+        let flag = |is_set: bool, flag: u32| if is_set { flag } else { 0 };
+        let Completion { immediate, invalidated, source, .. } = *completion;
+        Self {
+            wr_id: completion.id,
+            status: completion.status as u32,
+            opcode: completion.completed as u32,
+            byte_len: completion.len,
+            imm_data: immediate.map(u32::to_be).or(invalidated).unwrap_or(0),
+            qp_num: completion.qpn.get(),
+            src_qp: source.map_or(0, |source| source.qpn.get()),
+            wc_flags: flag(source.is_some(), IBV_WC_GRH)
+                | flag(immediate.is_some(), IBV_WC_WITH_IMM)
+                | flag(invalidated.is_some(), IBV_WC_WITH_INV),
+            sl: if source.is_some_and(|source| source.is_ipv4) { SL_OVER_IPV4 } else { 0 },
+            ..Self::default()
+        }
+    }
+}
+
+/// Makes a queue whose header is `c`, with its context, channel and depth filled in.
+///
+/// # Safety
+/// The context is one of ours, and so is the channel unless it is null.
+pub unsafe fn create(mut c: ibv_cq_ex, vector: u32) -> Result<*mut ibv_cq> {
+    const VERB: &str = "ibv_create_cq";
+    // SAFETY: the caller's promise.
+    let (context, channel) =
+        unsafe { (Context::of(c.base.context), c.base.channel.cast::<Channel>().as_ref()) };
+    if vector != 0 {
+        return Err(Errno::INVALID);
+    }
+    if channel.is_some_and(|channel| channel.c.context != c.base.context) {
+        return Err(invalid(VERB, "the completion channel belongs to another context"));
+    }
+    let (device, depth, entry) = (context.device.clone(), c.base.cqe as u32, context.directory.entry());
+    let inner = match channel {
+        Some(channel) => device.completion_queue_on(depth, &channel.inner),
+        None => device.completion_queue(depth),
+    };
+    let inner = inner.and_then(|inner| inner.set_tag(entry.handle.into()).map(|()| inner)).during(VERB)?;
+    c.base.handle = entry.handle;
+    let _channel = channel.map(|channel| channel.users.clone());
+    let cq =
+        Cq { c: c.into(), inner, device, users: Users::default(), entry, current: Cell::default(), _channel }
+            .into_c();
+    // SAFETY: it was made just now.
+    unsafe { Cq::of(cq) }.entry.publish(cq);
+    Ok(cq)
+}
+
+pub unsafe extern "C" fn ibv_create_cq(
+    context: *mut ibv_context,
+    cqe: c_int,
+    cq_context: *mut c_void,
+    channel: *mut ibv_comp_channel,
+    vector: c_int,
+) -> *mut ibv_cq {
+    let base = ibv_cq { context, channel, cq_context, cqe, ..Default::default() };
+    // SAFETY: the verbs contract.
+    or_null(|| unsafe { create(ibv_cq_ex { base, ..Default::default() }, vector as u32) })
+}
+
+pub unsafe extern "C" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
+    or_errno(|| {
+        // SAFETY: the verbs contract, and neither a QP nor an event uses it.
+        unsafe {
+            Cq::of(cq).users.require_none()?;
+            Cq::of(cq).entry.withdraw();
+            Cq::free(cq);
+        }
+        Ok(())
+    })
+}
+
+extern "C" fn ibv_resize_cq(cq: &Cq, cqe: c_int) -> c_int {
+    or_errno(|| {
+        cq.inner.resize(cqe as u32).during("ibv_resize_cq")?;
+        // SAFETY: only this call writes the field.
+        unsafe { (*cq.c.get()).base.cqe = cqe };
+        Ok(())
+    })
+}
+
+/// Gives the number of completions, or an error number negated.
+pub unsafe extern "C" fn poll_cq(cq: &Cq, room: c_int, out: *mut ibv_wc) -> c_int {
+    let mut count = 0;
+    let errno = or_errno(|| {
+        let polled = cq.inner.poll(room.max(0) as usize, |completion| {
+            // SAFETY: `out` has `room` entries, and no more completions than that come.
+            unsafe { out.add(count).write((&completion).into()) };
+            count += 1;
+        });
+        polled.map(drop).during("ibv_poll_cq")
+    });
+    if errno == 0 { count as c_int } else { -errno }
+}
+
+pub extern "C" fn req_notify_cq(cq: &Cq, solicited_only: c_int) -> c_int {
+    let notify = if solicited_only == 0 { Notify::Any } else { Notify::Solicited };
+    or_errno(|| cq.inner.arm(notify).during("ibv_req_notify_cq"))
+}

@@ -1,0 +1,101 @@
+//! Completion channels and asynchronous events.
+
+use std::ffi::{c_int, c_void};
+use std::os::fd::{AsFd, AsRawFd};
+use std::ptr::with_exposed_provenance_mut;
+use std::time::Duration;
+
+use veroce_device::CompletionChannel;
+
+use super::cq::Cq;
+use super::object::{Directory, Users, object};
+use super::port::PORT;
+use super::srq::Srq;
+use super::{Context, Qp};
+use crate::abi::*;
+use crate::cancellation::wait_for;
+use crate::errno::{or_errno, or_minus_one, or_null};
+use crate::explain::During;
+use crate::export::export;
+
+export!("IBVERBS_1.0": ibv_create_comp_channel, ibv_destroy_comp_channel);
+export!("IBVERBS_1.1": ibv_get_cq_event, ibv_ack_cq_events, ibv_get_async_event, ibv_ack_async_event);
+
+#[repr(C)]
+pub struct Channel {
+    pub c: ibv_comp_channel,
+    pub inner: CompletionChannel,
+    pub users: Users,
+    directory: Directory,
+}
+object!(Channel starts with ibv_comp_channel);
+
+pub unsafe extern "C" fn ibv_create_comp_channel(context: *mut ibv_context) -> *mut ibv_comp_channel {
+    or_null(|| {
+        let inner = CompletionChannel::new().during("ibv_create_comp_channel")?;
+        let c = ibv_comp_channel { context, fd: inner.as_fd().as_raw_fd(), refcnt: 0 };
+        // SAFETY: the verbs contract.
+        let directory = unsafe { Context::of(context) }.directory.clone();
+        Ok(Channel { c, inner, users: Users::default(), directory }.into_c())
+    })
+}
+
+pub unsafe extern "C" fn ibv_destroy_comp_channel(channel: *mut ibv_comp_channel) -> c_int {
+    // SAFETY: the verbs contract, and no queue uses it.
+    or_errno(|| unsafe { Channel::of(channel).users.require_none().map(|()| Channel::free(channel)) })
+}
+
+unsafe extern "C-unwind" fn ibv_get_cq_event(
+    channel: &Channel,
+    cq: *mut *mut ibv_cq,
+    cq_context: *mut *mut c_void,
+) -> c_int {
+    let found = wait_for(channel.c.fd, || {
+        std::iter::from_fn(|| channel.inner.next(Duration::ZERO)).find_map(|tag| channel.directory.claim(tag))
+    });
+    or_minus_one(|| {
+        let found: *mut ibv_cq = with_exposed_provenance_mut(found?);
+        // SAFETY: the verbs contract, and a claimed queue lives.
+        unsafe {
+            cq.write(found);
+            cq_context.write((*found).cq_context);
+        }
+        Ok(())
+    })
+}
+
+extern "C" fn ibv_ack_cq_events(cq: &Cq, events: u32) {
+    cq.entry.unacknowledged.acknowledge(events);
+}
+
+unsafe extern "C-unwind" fn ibv_get_async_event(
+    context: *mut ibv_context,
+    out: *mut ibv_async_event,
+) -> c_int {
+    // SAFETY: the verbs contract.
+    let Context { device, directory, .. } = unsafe { Context::of(context) };
+    let found = wait_for(device.as_fd().as_raw_fd(), || {
+        std::iter::from_fn(|| device.next_event(Duration::ZERO)).find_map(|event| {
+            let element = if event.tag == 0 { PORT.into() } else { directory.claim(event.tag)? };
+            Some(ibv_async_event { element, event_type: event.kind as u32 })
+        })
+    });
+    // SAFETY: the verbs contract.
+    or_minus_one(|| found.map(|event| unsafe { out.write(event) }))
+}
+
+unsafe extern "C" fn ibv_ack_async_event(event: &ibv_async_event) {
+    let object = with_exposed_provenance_mut::<()>(event.element);
+    // SAFETY: the event's type says what kind of object it claimed.
+    let entry = unsafe {
+        match event.event_type {
+            IBV_EVENT_CQ_ERR => &Cq::of(object.cast()).entry,
+            IBV_EVENT_QP_FATAL..=IBV_EVENT_SQ_DRAINED | IBV_EVENT_QP_LAST_WQE_REACHED => {
+                &Qp::of(object.cast()).entry
+            }
+            IBV_EVENT_SRQ_LIMIT_REACHED => &Srq::of(object.cast()).entry,
+            _ => return,
+        }
+    };
+    entry.unacknowledged.acknowledge(1);
+}
