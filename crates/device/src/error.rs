@@ -5,6 +5,7 @@ use std::io;
 use veroce_proto::{ModifyError, PostError, SettingError};
 
 use crate::NetError;
+use crate::cm::ConnectError;
 use crate::settings::LoadError;
 
 /// Why a call on the device failed. What goes wrong later, on the wire, is a completion's `Status`.
@@ -26,6 +27,9 @@ pub enum Error {
     /// A QP's attributes cannot be changed so.
     #[error(transparent)]
     Modify(#[from] ModifyError),
+    /// A connection was not made.
+    #[error(transparent)]
+    Connect(#[from] ConnectError),
     /// A size is over the device's limit.
     #[error("{asked} {what} were asked for, and the most is {most}")]
     Limit {
@@ -81,6 +85,7 @@ impl Error {
     pub fn errno(&self) -> i32 {
         match self {
             Self::Net(error) => error.errno(),
+            Self::Connect(error) => error.errno(),
             Self::Post(PostError::Full(_)) | Self::Exhausted { .. } => libc::ENOMEM,
             Self::Unmapped { .. } => libc::EFAULT,
             Self::WindowsBound => libc::EBUSY,

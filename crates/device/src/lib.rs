@@ -32,6 +32,7 @@
 //! ```
 
 mod api;
+pub mod cm;
 #[allow(dead_code)]
 mod engine;
 mod error;

@@ -32,6 +32,10 @@ impl Engine {
 
     pub(crate) fn modify_qp(&mut self, key: usize, changes: &QpAttributes) -> Result<(), Error> {
         let mut changes = *changes;
+        // A program may connect through the CM and yet move its QP itself, in attributes that name no protocol.
+        if let (None, Some(route), Some(peer)) = (changes.protocol, changes.route, changes.peer) {
+            changes.protocol = self.agent.cm.agreed_protocol(route.destination, peer);
+        }
         let active = self.active_mtu(self.qps.all[key].qp.settings());
         if let Some(mtu) = changes.mtu.filter(|mtu| *mtu > active) {
             return Err(Error::invalid(format!(
@@ -175,6 +179,7 @@ impl Engine {
             qp.say_farewell(now, &mut host);
         }
         self.resources.network.flush(now);
+        self.end_connections();
         // Packets that an impairment delays would otherwise die with the process.
         let patience = now + std::time::Duration::from_secs(1);
         while let Some(due) = self.resources.network.deadline().filter(|due| *due < patience) {

@@ -20,15 +20,14 @@ use std::time::Duration;
 pub(crate) use host::Attachments;
 use host::Resources;
 pub(crate) use keys::{DomainId, Grant, User};
-use management::ManagementQp;
-#[allow(unused_imports)]
-pub(crate) use management::{Management, ManagementPort};
 use qps::Qps;
 pub(crate) use queues::{Cq, Reporter, Srq};
 pub(crate) use receive::Arrivals;
 pub(crate) use transmit::Defer;
 use veroce_proto::{Counters, Instant, Mtu, Settings};
+use veroce_wire::Psn;
 
+use crate::cm::Agent;
 use crate::mailbox::Mailbox;
 use crate::net::{Inbox, Network};
 use crate::{Error, Event, EventKind, Interface};
@@ -81,7 +80,8 @@ pub(crate) struct Engine {
     /// Each handle's events, for those of the port.
     pub handles: Vec<Weak<Mailbox<Event>>>,
     inbox: Inbox,
-    management: ManagementQp,
+    agent: Agent,
+    management_psn: Psn,
     /// What a management program has changed, which later QPs get too.
     overrides: Vec<(String, String)>,
     /// The regions that have been dropped while requests named them.
@@ -94,6 +94,7 @@ pub(crate) struct Engine {
 impl Engine {
     pub fn open(interface: &Interface, settings: &Settings) -> Result<Self, Error> {
         let network = Network::open(interface, settings)?;
+        let agent = Agent::new(network.slot(), interface, settings)?;
         Ok(Self {
             clock: Clock(std::time::Instant::now()),
             interface: interface.clone(),
@@ -113,7 +114,8 @@ impl Engine {
             domains: 0,
             handles: Vec::new(),
             inbox: Inbox::default(),
-            management: ManagementQp::default(),
+            agent,
+            management_psn: Psn::default(),
             overrides: Vec::new(),
             retired: Vec::new(),
             explained: HashSet::new(),
@@ -184,12 +186,8 @@ impl Engine {
 
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        let times = [
-            self.qps.deadline(),
-            self.resources.network.deadline(),
-            self.management.deadline(),
-            self.acks_due,
-        ];
+        let times =
+            [self.qps.deadline(), self.resources.network.deadline(), self.agent.cm.deadline(), self.acks_due];
         times.into_iter().flatten().min()
     }
 

@@ -105,7 +105,7 @@ impl Engine {
             return None;
         };
         if dest_qp == Qpn::MANAGEMENT {
-            self.receive_management(now, envelope, &packet);
+            self.receive_management(envelope, &packet);
             return None;
         }
         let Some(key) = key else {

@@ -27,10 +27,12 @@ pub use table::{BACKLOG, Cm, MAX_LINGERING};
 #[non_exhaustive]
 pub enum CmError {
     /// The step does not follow from the connection's state.
-    #[error("the connection is not at the step where that can be done")]
+    #[error("the connection is not at the step where that can be done\nhelp: the peer may have withdrawn")]
     State,
     /// The message has no room for the private data.
-    #[error("{len} bytes of private data do not fit: this message has room for {max}")]
+    #[error(
+        "{len} bytes of private data do not fit: this message has room for {max}\nhelp: send the rest once connected"
+    )]
     PrivateData {
         /// What was given.
         len: usize,

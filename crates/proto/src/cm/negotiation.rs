@@ -117,6 +117,10 @@ impl Route {
 }
 
 impl Capabilities {
+    pub(super) fn within(self, link_mtu: Mtu) -> Self {
+        Self { mtu: self.mtu.min(link_mtu), ..self }
+    }
+
     /// Only RC has anything to gain from veRoCE.
     fn speaks_veroce(&self, service: Service) -> bool {
         self.protocol == Protocol::Veroce && service == Service::Rc

@@ -16,15 +16,7 @@ impl Cm {
     /// Opens a connection for a good request; anything else gets at most an answer that needs no state.
     pub(super) fn receive_from_stranger(&mut self, envelope: &Envelope, mad: &Mad) -> Option<Message> {
         match &mad.message {
-            Message::Req(req) => {
-                let reason = self.on_request(envelope, mad.transaction, req).err()?;
-                let mut rej =
-                    Rej { remote_id: req.local_id, subject: Subject::REQ, reason, ..Rej::default() };
-                if reason == RejectReason::INVALID_MTU {
-                    (rej.info_len, rej.info[0]) = (1, self.capabilities.mtu.code() << 4);
-                }
-                Some(rej.into())
-            }
+            Message::Req(req) => self.on_request(envelope, mad.transaction, req).map(Message::from),
             Message::SidrReq(req) => {
                 let Some((listener, route)) =
                     self.find_listener(envelope, req.service_id, &req.private_data, true)
@@ -63,28 +55,30 @@ impl Cm {
         }
     }
 
-    fn on_request(&mut self, envelope: &Envelope, transaction: u64, req: &Req) -> Result<(), RejectReason> {
-        let (listener, route) = self
-            .find_listener(envelope, req.service_id, &req.private_data, false)
-            .ok_or(RejectReason::INVALID_SERVICE_ID)?;
-        transport(req).ok_or(RejectReason::INVALID_TRANSPORT)?;
-        let terms = self.capabilities.passive_terms(
-            carrier(envelope.protocol),
-            route,
-            req,
-            Psn::new((self.random)()),
-        );
-        let terms =
-            terms.filter(|terms| terms.mtu <= self.capabilities.mtu).ok_or(RejectReason::INVALID_MTU)?;
-        let mut connection = Connection::passive(
-            [self.unused_id(), req.local_id],
-            route,
-            carrier(envelope.protocol),
-            transaction,
-        );
-        connection.terms = Some(terms);
+    /// Gives the refusal, if there is one.
+    fn on_request(&mut self, envelope: &Envelope, transaction: u64, req: &Req) -> Option<Rej> {
+        let refusal =
+            |reason| Rej { remote_id: req.local_id, subject: Subject::REQ, reason, ..Rej::default() };
+        let Some((listener, route)) = self.find_listener(envelope, req.service_id, &req.private_data, false)
+        else {
+            return Some(refusal(RejectReason::INVALID_SERVICE_ID));
+        };
+        if transport(req).is_none() {
+            return Some(refusal(RejectReason::INVALID_TRANSPORT));
+        }
+        let capabilities = self.listeners[&(route.space, listener)].capabilities.within(self.link_mtu);
+        let carrier = carrier(envelope.protocol);
+        let terms = capabilities.passive_terms(carrier, route, req, Psn::new((self.random)()));
+        if terms.is_none_or(|terms| terms.mtu > capabilities.mtu) {
+            let mut rej = refusal(RejectReason::INVALID_MTU);
+            (rej.info_len, rej.info[0]) = (1, capabilities.mtu.code() << 4);
+            return Some(rej);
+        }
+        let mut connection =
+            Connection::passive([self.unused_id(), req.local_id], route, carrier, transaction);
+        connection.terms = terms;
         self.admit(listener, connection, req.into());
-        Ok(())
+        None
     }
 
     /// The addresses come from the packet and not from the message, so a request cannot aim a QP at a third host.

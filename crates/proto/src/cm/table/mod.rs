@@ -23,6 +23,7 @@ pub const BACKLOG: usize = 1024;
 pub const MAX_LINGERING: usize = 1024;
 
 struct Listener {
+    capabilities: Capabilities,
     datagram: bool,
     waiting: usize,
 }
@@ -30,6 +31,7 @@ struct Listener {
 /// A device's connection manager.
 pub struct Cm {
     capabilities: Capabilities,
+    link_mtu: Mtu,
     random: Box<dyn FnMut() -> u32 + Send>,
     listeners: HashMap<(PortSpace, SocketAddr), Listener>,
     connections: HashMap<CommId, Connection>,
@@ -48,6 +50,7 @@ impl Cm {
     pub fn new(capabilities: Capabilities, random: impl FnMut() -> u32 + Send + 'static) -> Self {
         Self {
             capabilities,
+            link_mtu: Mtu::MAX,
             random: Box::new(random),
             listeners: HashMap::new(),
             connections: HashMap::new(),
@@ -59,9 +62,14 @@ impl Cm {
         }
     }
 
-    /// Changes the largest path MTU of later connections.
-    pub fn set_mtu(&mut self, mtu: Mtu) {
-        self.capabilities.mtu = mtu;
+    /// Changes the protocol and the largest path MTU that later calls to `listen` and `connect` ask for.
+    pub fn prefer(&mut self, protocol: Protocol, mtu: Mtu) {
+        (self.capabilities.protocol, self.capabilities.mtu) = (protocol, mtu);
+    }
+
+    /// Changes the largest path MTU that the link carries, which also binds those who already listen.
+    pub fn set_link_mtu(&mut self, mtu: Mtu) {
+        self.link_mtu = mtu;
     }
 
     /// Takes requests for `address`, or for every address of its family if that is unspecified: requests
@@ -69,8 +77,10 @@ impl Cm {
     pub fn listen(&mut self, space: PortSpace, address: SocketAddr, service: Service) -> bool {
         let free = !self.listeners.contains_key(&(space, address));
         if free {
-            self.listeners
-                .insert((space, address), Listener { datagram: service == Service::Ud, waiting: 0 });
+            self.listeners.insert(
+                (space, address),
+                Listener { capabilities: self.capabilities, datagram: service == Service::Ud, waiting: 0 },
+            );
         }
         free
     }
@@ -94,7 +104,10 @@ impl Cm {
             SidrReq { request_id: id, pkey: DEFAULT_PKEY, service_id: route.service_id(), private_data }
                 .into()
         } else {
-            self.capabilities.request(id, &route, proposal, offer, Psn::new((self.random)()))?.into()
+            self.capabilities
+                .within(self.link_mtu)
+                .request(id, &route, proposal, offer, Psn::new((self.random)()))?
+                .into()
         };
         let request = Mad::new(u64::from((self.random)()) << 32 | u64::from(id.0), message);
         let mut step = Step { now, capabilities: &self.capabilities, outbox: &mut self.outbox };

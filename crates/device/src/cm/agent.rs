@@ -1,0 +1,181 @@
+//! The connection manager inside a device: its ports, and whom each event is for.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::ops::Range;
+use std::sync::Arc;
+
+use veroce_proto::cm::{Capabilities, Cm, Event};
+use veroce_proto::{Instant, MAX_READS, Settings};
+use veroce_wire::Service;
+use veroce_wire::cm::{CommId, PortSpace, ServiceId};
+
+use super::{ConnectError, Request};
+use crate::engine::random;
+use crate::net::{NetError, Network, ServiceClaim};
+use crate::{Error, Interface};
+
+/// Where a port is chosen from when the program leaves it to us: Linux's range.
+const EPHEMERAL: Range<u16> = 32768..61000;
+
+type Callback<T> = Box<dyn FnMut(T) + Send>;
+type PortKey = (ServiceId, IpAddr);
+
+struct Reservation {
+    /// Processes claim a port for the whole device, so this one's addresses share the claim.
+    claim: Arc<ServiceClaim>,
+    on_request: Option<Callback<Request>>,
+}
+
+enum Owner {
+    /// A request that its listener has yet to adopt, and what has happened to it since.
+    Awaited(PortKey, Vec<Event>),
+    Adopted(Callback<Event>),
+}
+
+pub(crate) struct Agent {
+    pub cm: Cm,
+    ports: BTreeMap<PortKey, Reservation>,
+    owners: HashMap<CommId, Owner>,
+}
+
+impl Agent {
+    pub fn new(slot: u8, interface: &Interface, settings: &Settings) -> Result<Self, Error> {
+        let [a, b, c, d, e, f] = interface.mac();
+        let guid = u64::from_be_bytes([a ^ 2, b, c, 0xFF, 0xFE, d, e, f]);
+        let capabilities = Capabilities {
+            slot,
+            guid,
+            protocol: settings.protocol,
+            mtu: settings.mtu,
+            read_depth: MAX_READS,
+        };
+        // A generator that has answered once goes on answering, unless a sandbox closes in on the process.
+        let mut fallback = fastrand::Rng::with_seed(random()?.into());
+        let cm = Cm::new(capabilities, move || random().unwrap_or_else(|_| fallback.u32(..)));
+        Ok(Self { cm, ports: BTreeMap::new(), owners: HashMap::new() })
+    }
+
+    /// Gives each event to its callback.
+    pub fn report_events(&mut self) {
+        while let Some((id, event)) = self.cm.poll_event() {
+            match (event, self.owners.get_mut(&id)) {
+                (Event::Requested { listener, route, offer }, _) => {
+                    let key = key(route.space, listener);
+                    self.owners.insert(id, Owner::Awaited(key, Vec::new()));
+                    if let Some(report) = self.ports.get_mut(&key).and_then(|port| port.on_request.as_mut()) {
+                        report(Request { id, route, offer });
+                    }
+                }
+                (event, Some(Owner::Adopted(report))) => report(event),
+                (event, Some(Owner::Awaited(_, missed))) => missed.push(event),
+                (_, None) => {}
+            }
+        }
+    }
+
+    /// Reserves a port, or any free one for port 0, and gives the address that it got.
+    pub(super) fn bind(
+        &mut self,
+        space: PortSpace,
+        address: SocketAddr,
+        network: &Network,
+    ) -> Result<SocketAddr, Error> {
+        if address.port() != 0 {
+            return self.reserve(space, address, network);
+        }
+        let start = ephemeral_port();
+        for port in (start..EPHEMERAL.end).chain(EPHEMERAL.start..start) {
+            match self.reserve(space, SocketAddr::new(address.ip(), port), network) {
+                Err(Error::Connect(ConnectError::PortInUse { .. })) => {}
+                outcome => return outcome,
+            }
+        }
+        Err(ConnectError::PortInUse { port: start }.into())
+    }
+
+    fn reserve(
+        &mut self,
+        space: PortSpace,
+        address: SocketAddr,
+        network: &Network,
+    ) -> Result<SocketAddr, Error> {
+        let (service, ip) = key(space, address);
+        let in_use = || ConnectError::PortInUse { port: address.port() }.into();
+        let mut claim = None;
+        for (&(_, other), port) in self
+            .ports
+            .range((service, Ipv4Addr::UNSPECIFIED.into())..)
+            .take_while(|(key, _)| key.0 == service)
+        {
+            if other.is_ipv4() == ip.is_ipv4()
+                && (other == ip || other.is_unspecified() || ip.is_unspecified())
+            {
+                return Err(in_use());
+            }
+            claim = Some(port.claim.clone());
+        }
+        let claim = match claim.map_or_else(|| network.claim_service(service.0).map(Arc::new), Ok) {
+            Err(NetError::ServiceInUse { .. }) => return Err(in_use()),
+            claim => claim?,
+        };
+        self.ports.insert((service, ip), Reservation { claim, on_request: None });
+        Ok(address)
+    }
+
+    pub(super) fn listen(
+        &mut self,
+        space: PortSpace,
+        address: SocketAddr,
+        service: Service,
+        report: Callback<Request>,
+    ) {
+        if let Some(port) = self.ports.get_mut(&key(space, address)) {
+            port.on_request = Some(report);
+            self.cm.listen(space, address, service);
+        }
+    }
+
+    /// Frees a port, and rejects the requests that nobody adopted from it.
+    pub(super) fn unbind(&mut self, now: Instant, space: PortSpace, address: SocketAddr) {
+        let key = key(space, address);
+        if self.ports.remove(&key).is_some_and(|port| port.on_request.is_some()) {
+            self.cm.unlisten(space, address);
+            for (id, _) in
+                self.owners.extract_if(|_, owner| matches!(owner, Owner::Awaited(port, _) if *port == key))
+            {
+                self.cm.release(now, id);
+            }
+        }
+    }
+
+    pub(super) fn adopt(&mut self, id: CommId, mut report: Callback<Event>) {
+        if let Some(Owner::Awaited(_, missed)) = self.owners.remove(&id) {
+            missed.into_iter().for_each(&mut report);
+        }
+        self.owners.insert(id, Owner::Adopted(report));
+    }
+
+    pub fn release_all(&mut self, now: Instant) {
+        for (service, ip) in std::mem::take(&mut self.ports).into_keys() {
+            service
+                .port_space()
+                .into_iter()
+                .for_each(|space| self.cm.unlisten(space, (ip, service.port()).into()));
+        }
+        self.owners.drain().for_each(|(id, _)| self.cm.release(now, id));
+    }
+
+    pub(super) fn release(&mut self, now: Instant, id: CommId) {
+        self.owners.remove(&id);
+        self.cm.release(now, id);
+    }
+}
+
+fn key(space: PortSpace, address: SocketAddr) -> PortKey {
+    (ServiceId::new(space, address.port()), address.ip())
+}
+
+pub(super) fn ephemeral_port() -> u16 {
+    EPHEMERAL.start + (random().unwrap_or_default() % EPHEMERAL.len() as u32) as u16
+}

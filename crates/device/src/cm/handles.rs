@@ -1,0 +1,160 @@
+//! Ports and handshakes, which never block and report through callbacks.
+//!
+//! A callback runs on whichever thread drives the device, with the device locked. It should only pass its
+//! argument on: calling into the device, or dropping one of its objects, would deadlock.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+
+use veroce_proto::Instant;
+use veroce_proto::cm::{Cm, CmError};
+use veroce_wire::cm::CommId;
+use veroce_wire::{ROCEV2_PORT, Service};
+
+use super::agent::ephemeral_port;
+use super::{ConnectError, Event, Offer, PortSpace, Proposal, RejectReason, Route, Terms};
+use crate::{Device, Error};
+
+/// A port, reserved among all the processes on a device until it is dropped.
+pub struct Port {
+    device: Device,
+    space: PortSpace,
+    address: SocketAddr,
+}
+
+/// A peer's request, as a [`Port`] reports it. It waits until it is adopted or its port is dropped.
+#[derive(Debug)]
+pub struct Request {
+    pub(super) id: CommId,
+    /// Who asks whom.
+    pub route: Route,
+    /// What the peer says of its QP.
+    pub offer: Offer,
+}
+
+impl Port {
+    /// Reserves a port on one of the device's addresses, or on all of a family if the address is
+    /// unspecified. Port 0 stands for any free one.
+    pub fn bind(device: &Device, space: PortSpace, address: SocketAddr) -> Result<Self, Error> {
+        if !address.ip().is_unspecified() && !device.interface().addresses().contains(&address.ip()) {
+            return Err(ConnectError::NoAddress { address: address.ip() }.into());
+        }
+        let address = SocketAddr::new(address.ip(), address.port());
+        let address = device.lock()?.manage(|agent, _, network| agent.bind(space, address, network))?;
+        Ok(Self { device: device.clone(), space, address })
+    }
+
+    /// What was reserved.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Starts to report requests: for a QP's number if `service` is UD, and to connect otherwise.
+    pub fn listen(
+        &self,
+        service: Service,
+        report: impl FnMut(Request) + Send + 'static,
+    ) -> Result<(), Error> {
+        let settings = self.device.settings();
+        self.device.lock()?.manage(|agent, _, _| {
+            agent.cm.prefer(settings.protocol, settings.mtu);
+            agent.listen(self.space, self.address, service, Box::new(report));
+        });
+        Ok(())
+    }
+
+    /// Takes charge of one of this port's requests. Events since it came are reported at once.
+    pub fn adopt(&self, request: &Request, report: impl FnMut(Event) + Send + 'static) -> Handshake {
+        if let Ok(mut engine) = self.device.lock() {
+            engine.manage(|agent, _, _| agent.adopt(request.id, Box::new(report)));
+        }
+        Handshake { device: self.device.clone(), id: request.id }
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        if let Ok(mut engine) = self.device.lock() {
+            engine.manage(|agent, now, _| agent.unbind(now, self.space, self.address));
+        }
+    }
+}
+
+/// One end's part in a connection, from request to disconnection. It never touches a QP: [`Terms`] says how
+/// to set one up. Dropping it withdraws, rejects or disconnects, as its state requires.
+pub struct Handshake {
+    device: Device,
+    id: CommId,
+}
+
+impl Handshake {
+    /// Asks to connect, or with a UD proposal, for the number of a QP.
+    pub fn connect(
+        device: &Device,
+        route: Route,
+        proposal: Proposal,
+        offer: &Offer,
+        report: impl FnMut(Event) + Send + 'static,
+    ) -> Result<Self, Error> {
+        device.check_route(&crate::Route::new(route.local.ip(), route.remote.ip()))?;
+        if route.local.is_ipv4() != route.remote.is_ipv4() {
+            return Err(ConnectError::NoAddress { address: route.remote.ip() }.into());
+        }
+        let id = device.lock()?.manage(|agent, now, _| {
+            agent.cm.prefer(device.settings().protocol, device.settings().mtu);
+            agent.cm.connect(now, route, proposal, offer).inspect(|&id| agent.adopt(id, Box::new(report)))
+        });
+        Ok(Self { device: device.clone(), id: id.map_err(ConnectError::from)? })
+    }
+
+    /// How this end's QP must be set up, once the peer has spoken.
+    pub fn terms(&self) -> Option<Terms> {
+        self.device.lock().ok()?.manage(|agent, _, _| agent.cm.terms(self.id))
+    }
+
+    /// Accepts a request. The QP must be ready by [`Terms::accepting`], as the peer may send at once.
+    pub fn accept(&self, offer: &Offer) -> Result<(), Error> {
+        self.step(|cm, now| cm.accept(now, self.id, offer))
+    }
+
+    /// Refuses a request or a reply.
+    pub fn reject(&self, reason: RejectReason, private_data: &[u8]) -> Result<(), Error> {
+        self.step(|cm, now| cm.reject(now, self.id, reason, private_data))
+    }
+
+    /// Confirms a reply once the QP is ready; or, having accepted, stops waiting for the confirmation.
+    pub fn establish(&self) -> Result<(), Error> {
+        self.step(|cm, now| cm.establish(now, self.id))
+    }
+
+    /// Starts to disconnect, or answers the peer that did.
+    pub fn disconnect(&self) -> Result<(), Error> {
+        self.step(|cm, now| cm.disconnect(now, self.id))
+    }
+
+    fn step(&self, step: impl FnOnce(&mut Cm, Instant) -> Result<(), CmError>) -> Result<(), Error> {
+        Ok(self
+            .device
+            .lock()?
+            .manage(|agent, now, _| step(&mut agent.cm, now))
+            .map_err(ConnectError::from)?)
+    }
+}
+
+impl Drop for Handshake {
+    fn drop(&mut self) {
+        if let Ok(mut engine) = self.device.lock() {
+            engine.manage(|agent, now, _| agent.release(now, self.id));
+        }
+    }
+}
+
+/// The address that this host would send from to reach `peer`, with a port for the peer to know us by.
+pub fn source_for(mut peer: SocketAddr) -> Result<SocketAddr, Error> {
+    let any = if peer.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
+    peer.set_port(ROCEV2_PORT);
+    // Connecting a UDP socket asks the routing table, and sends nothing.
+    let ask = || UdpSocket::bind((any, 0)).and_then(|socket| socket.connect(peer).and(socket.local_addr()));
+    let mut source = ask().map_err(|cause| ConnectError::NoRoute { peer: peer.ip(), cause })?;
+    source.set_port(ephemeral_port());
+    Ok(source)
+}
