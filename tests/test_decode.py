@@ -8,8 +8,8 @@ import struct
 from pathlib import Path
 
 import pytest
-from support import REPOSITORY, need, need_programs
-from wireshark import NAMES, agree, decode, dissector_agrees
+from decoders import NAMES, agree, decode, dissector_agrees, load_scapy
+from support import REPOSITORY, need_programs
 
 # VEROCE_TEST_CAPTURES names another folder of captures to hold to the same standard.
 OURS = REPOSITORY / "crates/wire/tests/captures"
@@ -31,13 +31,7 @@ WITHOUT_PAYLOAD = {0x0C, 0x11, 0x12, 0x13, 0x14, 0x18, 0x19, 0x1E, 0x81, 0x82, 0
 
 @pytest.fixture
 def scapy():
-    try:
-        import scapy.contrib.roce
-        import scapy.layers.inet6
-        import scapy.utils
-    except ImportError:
-        need(False, "python3-scapy")
-    return scapy
+    return load_scapy()
 
 
 def made_up(rng, opcode, extensions):

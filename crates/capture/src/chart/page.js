@@ -178,7 +178,7 @@ class Plot {
     this.fit(bottom - MARGIN.top);
     this.drawAxes(pen, bottom);
     this.drawAcks(pen);
-    const radius = Math.min(3.5, Math.max(1.1, 70 / Math.sqrt(this.visible.length)));
+    const radius = Math.min(3.5, Math.max(1.5, 90 / Math.sqrt(this.visible.length)));
     const shown = this.visible.filter((i) => this.chosen === undefined || this.port[i] === this.chosen);
     this.drawPackets(pen, shown, radius);
     this.drawTrouble(pen, shown, radius + 1.8, bottom);

@@ -1,10 +1,10 @@
-"""Holds `veroce decode --json` equal to tshark, on each field that both know."""
+"""The decoders that we did not write, and how `veroce decode --json` is held equal to them."""
 
 import json
 import xml.etree.ElementTree as ElementTree
 from collections import Counter
 
-from support import need_programs
+from support import need, need_programs
 
 
 def _under(prefix, pairs):
@@ -62,6 +62,16 @@ NAMES = {
 NOT_DISSECTED = {*NAMES.values(), "time", "segment", "protocol", "icrc"} - {
     ours for theirs, ours in NAMES.items() if theirs.startswith("infiniband.") and ".grh." not in theirs
 } | {"opcode_name", "syndrome_name", "hides_rest"}
+
+
+def load_scapy():
+    try:
+        import scapy.contrib.roce
+        import scapy.layers.inet
+        import scapy.utils
+    except ImportError:
+        need(False, "python3-scapy")
+    return scapy
 
 
 def decode(host, capture, *options):
