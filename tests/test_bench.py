@@ -49,6 +49,12 @@ def meddled(host, pattern, replacement, *flags):
     return host.run("veroce", "bench", *flags, check=False)
 
 
+def wait_for_device(client):
+    """A client opens its device once it has asked the listener for a test."""
+    threads = Path(f"/proc/{client.pid}/task")
+    client.wait_until(lambda: len(list(threads.iterdir())) > 1, "opening the device")
+
+
 def has_ended(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
@@ -148,7 +154,7 @@ def test_a_listener_outlasts_bad_clients(host, directory):
     assert not list(directory.glob("*.pcap"))
 
     vanishing = host.start("veroce", "bench", "--connect", "127.0.0.1", "--op", "send", "--duration", 60)
-    vanishing.wait_for_port(4794, "udp")
+    wait_for_device(vanishing)
     before = listener.stderr.count("went away")
     vanishing.kill()
     listener.wait_until(lambda: listener.stderr.count("went away") > before, "noticing")
@@ -159,7 +165,7 @@ def test_a_listener_outlasts_bad_clients(host, directory):
 def test_a_client_outlasts_its_listener(host, mode):
     listener = listen(host)
     client = host.start("veroce", "bench", "--connect", "127.0.0.1", "--op", "send", "--duration", 600, *mode)
-    client.wait_for_port(4794, "udp")
+    wait_for_device(client)
     listener.kill()
     result = client.wait(check=False)
     assert result.returncode == 1 and "error: " in result.stderr, result
@@ -167,7 +173,7 @@ def test_a_client_outlasts_its_listener(host, mode):
 
 def test_a_killed_run_leaves_no_process(host):
     run = host.start("veroce", "bench", "--op", "write", "--duration", 600)
-    run.wait_for_port(4794, "udp")
+    wait_for_device(run)
     children = Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()
     assert children
     run.signal(signal.SIGKILL)
@@ -180,6 +186,7 @@ def test_a_killed_run_leaves_no_process(host):
         ("--connect 127.0.0.1", "veroce bench --listen"),
         ("--op atomic --size 64", "8 bytes"),
         ("--size 3GiB", "at most 2GiB"),
+        ("--impair loss=100%", "gave up on 127.0.0.1"),
         ("--depth 0", "--depth is from 1"),
         ("--duration 0", "more than zero"),
         ("--impair los=2%", "did you mean `loss`"),

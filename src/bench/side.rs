@@ -18,6 +18,8 @@ use super::witness::{Layout, PIECE};
 
 /// The most requests in one call.
 pub const MAX_BATCH: u64 = 64;
+/// On an overloaded host, a stall should show as a pause in the result, and not end the test.
+const PATIENCE: Duration = Duration::from_secs(3);
 const POLL_AT_ONCE: usize = 256;
 /// A request's id is its QP above these bits, and its message's number within them.
 const NUMBER_BITS: u32 = 48;
@@ -69,6 +71,7 @@ impl Side {
         settings.device.get_or_insert_with(|| address.to_string());
         // A failure's explanation goes into our own error.
         settings.quiet = true;
+        settings.platform.min_patience = PATIENCE;
         let device = Device::open(&settings)?;
         let pd = device.protection_domain()?;
         let layout = Layout::new(test);
