@@ -33,6 +33,7 @@
 
 mod api;
 pub mod cm;
+pub mod control;
 #[allow(dead_code)]
 mod engine;
 mod error;

@@ -12,7 +12,7 @@ use std::time::Duration;
 use veroce_proto::Instant;
 
 use crate::shared::{Shared, Watch};
-use crate::{Error, process};
+use crate::{Error, control, process};
 
 /// Naps start short, and double for as long as the program keeps polling.
 const MIN_NAP: Duration = Duration::from_micros(50);
@@ -29,15 +29,19 @@ const CHORES: Duration = Duration::from_millis(10);
 pub(crate) struct Running {
     pub shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
+    _control: control::Server,
 }
 
 impl Running {
     pub fn start(shared: Shared) -> Result<Self, Error> {
         let shared = Arc::new(shared);
+        let control = control::serve(Arc::downgrade(&shared))
+            .map_err(|error| Error::System("open the control socket", error))?;
         let theirs = Arc::clone(&shared);
         let thread = process::spawn("veroce-progress", move || _ = Progress::new(&theirs).run());
         Ok(Self {
             shared,
+            _control: control,
             thread: Some(thread.map_err(|error| Error::System("start the progress thread", error))?),
         })
     }

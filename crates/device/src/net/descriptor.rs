@@ -5,9 +5,11 @@
 
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use nix::sys::socket::{SockFlag, accept4};
 
 /// One bit for each descriptor up to the kernel's default limit. A fork handler may take no lock.
 static MARKED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; _];
@@ -26,6 +28,14 @@ impl Descriptor {
             word.fetch_or(bit, Relaxed);
         }
         descriptor
+    }
+
+    /// Takes a connection from a listening socket.
+    pub fn accept(&self, is_blocking: bool) -> std::io::Result<Self> {
+        let blocking = if is_blocking { SockFlag::empty() } else { SockFlag::SOCK_NONBLOCK };
+        let new = accept4(self.as_raw_fd(), SockFlag::SOCK_CLOEXEC | blocking)?;
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        Ok(Self::new(unsafe { OwnedFd::from_raw_fd(new) }))
     }
 
     fn mark(&self) -> Option<(&'static AtomicU64, u64)> {

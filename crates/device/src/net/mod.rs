@@ -2,6 +2,7 @@
 
 mod batch;
 mod bpf;
+mod counters;
 mod datapath;
 mod descriptor;
 mod diagnosis;
@@ -25,11 +26,11 @@ mod udp;
 use std::net::IpAddr;
 use std::os::fd::RawFd;
 
-use serde::{Deserialize, Serialize};
 use veroce_proto::{Impairment, Instant, Settings};
 use veroce_wire::{Envelope, Protocol, Qpn};
 
 use self::batch::Batch;
+pub use self::counters::NetCounters;
 use self::datapath::Datapath;
 pub(crate) use self::descriptor::Descriptor;
 pub(crate) use self::diagnosis::Diagnosis;
@@ -44,39 +45,6 @@ use self::output::Output;
 use self::pcap::{Direction, Recorder};
 use self::share::Group;
 pub(crate) use self::share::ServiceClaim;
-
-/// What has happened below the transport, since the device was opened.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct NetCounters {
-    /// Packets given to the kernel.
-    pub packets_sent: u64,
-    /// The batches that they went in.
-    pub batches_sent: u64,
-    /// Packets taken from the kernel.
-    pub packets_received: u64,
-    /// The batches that they came in.
-    pub batches_received: u64,
-    /// Packets that the kernel refused to send.
-    pub send_failures: u64,
-    /// Packets or batches that the kernel dropped because a receive buffer was full.
-    pub receive_overruns: u64,
-    /// Batches passed on to another process on this address.
-    pub passed_on: u64,
-    /// Batches that could not be written to the capture file.
-    pub capture_failures: u64,
-    /// Packets dropped on purpose.
-    pub impaired_lost: u64,
-    /// Packets held back on purpose.
-    pub impaired_reordered: u64,
-    /// Packets sent twice on purpose.
-    pub impaired_duplicated: u64,
-    /// Packets damaged on purpose.
-    pub impaired_corrupted: u64,
-    /// Packets trimmed on purpose.
-    pub impaired_trimmed: u64,
-}
 
 /// One process's use of one interface.
 pub(crate) struct Network {

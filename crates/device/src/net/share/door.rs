@@ -36,7 +36,7 @@ pub(super) fn enter(names: &Names, netdev: &str) -> Result<Keyring, NetError> {
 pub(super) fn answer(door: &Descriptor, keyring: &Keyring) {
     /// A flood of callers must not hold up the datapath.
     const AT_ONCE: usize = 16;
-    for caller in std::iter::from_fn(|| local::accept(door).ok()).take(AT_ONCE) {
+    for caller in std::iter::from_fn(|| door.accept(false).ok()).take(AT_ONCE) {
         if peer_uid(&caller).is_ok_and(|uid| uid == geteuid().as_raw()) {
             // A caller that gets nothing knocks again.
             _ = local::send_descriptors(&caller, &[0], &[keyring.as_raw_fd()]);

@@ -84,11 +84,6 @@ pub(super) fn receive_descriptors(
     Ok((message.bytes, descriptors))
 }
 
-pub(super) fn accept(listener: &Descriptor) -> io::Result<Descriptor> {
-    use nix::sys::socket::{SockFlag, accept4};
-    Ok(own(accept4(listener.as_raw_fd(), SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC)?))
-}
-
 /// Copies a descriptor of another process, which works where we would be allowed to debug it.
 pub(super) fn copy_from(pid: libc::pid_t, number: RawFd) -> io::Result<Descriptor> {
     // SAFETY: no pointers are involved.
