@@ -40,7 +40,6 @@ mod error;
 pub mod limits;
 mod mailbox;
 mod memory;
-#[allow(dead_code, unused_imports)]
 mod net;
 #[allow(dead_code)]
 mod process;

@@ -55,6 +55,8 @@ impl Diagnosis {
             libc::EHOSTUNREACH | libc::ENETUNREACH | libc::EHOSTDOWN | libc::ENETDOWN => {
                 Some(Self::Unreachable)
             }
+            // This is what a loopback address gets for a packet to another host.
+            libc::EINVAL => Some(Self::Unreachable),
             libc::EACCES | libc::EPERM => Some(Self::Forbidden),
             _ => None,
         }

@@ -182,11 +182,6 @@ impl Network {
         self.impairer.set(qp, impairment);
     }
 
-    /// The faults that a QP's packets meet, or those of the process.
-    pub fn impairment(&self, qp: Option<Qpn>) -> Impairment {
-        *self.impairer.of(qp)
-    }
-
     /// Drops what was set for a QP that is gone.
     pub fn forget(&mut self, qp: Qpn) {
         self.impairer.forget(qp);
