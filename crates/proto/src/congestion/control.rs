@@ -238,7 +238,8 @@ impl Congestion {
         self.paths.sent(path, burst.bytes, &link.settings);
         let context = self.context(path);
         context.signal(|algorithm| algorithm.on_sent(now, burst.bytes));
-        if let Some(rate) = context.limit.rate {
+        // A probe that went ahead of the pace runs up no debt, or probes alone could use all of a slow one.
+        if let Some(rate) = context.limit.rate.filter(|_| context.next_send <= now) {
             let slack = Nanos::from(link.settings.platform.pacing_slack);
             let start = context.next_send.max(Instant::from_nanos(now.as_nanos().saturating_sub(slack.0)));
             context.next_send = start + Nanos(u64::from(burst.bytes) * 8_000_000_000 / rate.bps().max(8_000));
@@ -279,11 +280,9 @@ impl Congestion {
 
     /// The packet that ended a run on `path` was acknowledged after `rtt`.
     pub fn run_returned(&mut self, now: Instant, path: PathId, rtt: Nanos) {
-        let usual = self.rtt.smoothed;
-        let is_prompt = !self.rtt.is_known() || rtt <= usual + usual / 4;
         self.paths[path].measure(rtt);
-        self.paths.judge(now, path, rtt, is_prompt && self.marked != Some(path));
         self.rtt.update(rtt);
+        self.paths.on_return(now, path, (rtt, self.rtt.smoothed), self.marked == Some(path));
         // Of several runs in one acknowledgment, all but the last have also waited for it.
         let context = self.context(path);
         context.sample = Some(context.sample.map_or(rtt, |other| other.min(rtt)));

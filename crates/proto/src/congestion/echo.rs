@@ -56,6 +56,10 @@ impl Echo {
         self.becn.take()
     }
 
+    pub fn tidy(&mut self) {
+        self.probes.shrink_to_fit();
+    }
+
     #[inline]
     pub fn is_owed(&self) -> bool {
         self.cnp.is_some() || !self.slow.is_empty() || !self.probes.is_empty()

@@ -1,8 +1,9 @@
 //! A QP's paths: their health, and which of them carries the next run of packets.
 //!
-//! With no fixed weights, acknowledgments set the weights. A run that comes back in good time leaves a
-//! token, and the next run reuses that token's path; with no token, it tries the next path in turn. So each
-//! link keeps as many runs as it delivers promptly, however unevenly ECMP has hashed the ports.
+//! With no fixed weights, acknowledgments set the weights. A run that comes back leaves a token, and the next
+//! run reuses that token's path; with no token, it tries the next path in turn. So each link keeps its runs,
+//! however unevenly ECMP has hashed the ports. Now and then a token that came back late moves to a path that
+//! came back early, which evens out the queues, or to the next in turn, which finds an idle or mended link.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -12,11 +13,11 @@ use crate::time::Nanos;
 use crate::units::Rate;
 use crate::{Instant, PathMode, Settings};
 
-/// One run in this many ignores its token, so that an idle or mended link is found.
-const EXPLORE_EVERY: u32 = 32;
 const MAX_TOKENS: usize = 32;
-/// The round trips for which a path that was late is not tried again.
-const REST_ROUNDS: u64 = 8;
+/// The lateness, summed over runs in units of the usual round trip, for which one token moves.
+const LATENESS_PER_MOVE: f32 = 2.0;
+/// What a run that is no earlier than usual counts for at least, so that even queues do not end the search.
+const LEAST_LATENESS: f32 = 0.125;
 /// The slow-path windows for which a slow path is left alone.
 const SLOW_WINDOWS: u64 = 4;
 /// The unanswered probes after which a doubted path is called dead.
@@ -94,7 +95,6 @@ pub(crate) struct Path {
     /// While it is doubted: when to probe it next.
     probe_at: Option<Instant>,
     unanswered: u8,
-    resting_until: Instant,
     slow_until: Instant,
     slow_signals: u32,
     slow_since: Instant,
@@ -132,7 +132,9 @@ pub(crate) struct Paths {
     in_use: usize,
     tokens: VecDeque<PathId>,
     turn: usize,
-    runs: u32,
+    /// How late runs have been since a token last moved, and the latest path to come back early since then.
+    lateness: f32,
+    early: Option<PathId>,
     /// The least `service` among the paths last chosen from.
     service_floor: u64,
     probe_turn: usize,
@@ -146,6 +148,7 @@ impl Paths {
         self.all.extend((known..count).map(|index| Path { port: port_of(index), ..Path::default() }));
         self.in_use = count;
         self.tokens.clear();
+        self.early = None;
     }
 
     pub fn all(&self) -> &[Path] {
@@ -198,14 +201,8 @@ impl Paths {
     }
 
     fn by_token(&mut self, now: Instant) -> Option<PathId> {
-        self.runs = self.runs.wrapping_add(1);
-        let token = self.tokens.pop_front().filter(|id| self[*id].is_usable(now));
-        if token.is_some() && !self.runs.is_multiple_of(EXPLORE_EVERY) {
-            return token;
-        }
-        self.in_turn(|_, path| path.is_usable(now) && path.resting_until <= now)
-            .or(token)
-            .or_else(|| self.in_turn(|_, path| path.is_usable(now)))
+        let token = self.tokens.pop_back().filter(|id| self[*id].is_usable(now));
+        token.or_else(|| self.in_turn(|_, path| path.is_usable(now)))
     }
 
     fn by_weight(&mut self, now: Instant) -> Option<PathId> {
@@ -226,16 +223,26 @@ impl Paths {
         }
     }
 
-    /// A run came back after `rtt`, which is or is not as good as the other paths give.
-    pub fn judge(&mut self, now: Instant, id: PathId, rtt: Nanos, is_good: bool) {
-        if !is_good {
-            self[id].resting_until = now + rtt * REST_ROUNDS;
-        } else if id.index() < self.in_use && self.in_use > 1 {
-            if self.tokens.len() == MAX_TOKENS {
-                self.tokens.pop_front();
-            }
-            self.tokens.push_back(id);
+    /// A run came back after `rtt`, when the QP's runs take `usual`.
+    pub fn on_return(&mut self, now: Instant, id: PathId, (rtt, usual): (Nanos, Nanos), is_marked: bool) {
+        if id.index() >= self.in_use || self.in_use == 1 {
+            return;
         }
+        let mut token = id;
+        if is_marked || rtt >= usual {
+            let lateness = if is_marked { 1.0 } else { rtt.0 as f32 / usual.0.max(1) as f32 - 1.0 };
+            self.lateness += lateness.clamp(LEAST_LATENESS, LATENESS_PER_MOVE);
+            if self.lateness >= LATENESS_PER_MOVE {
+                self.lateness = 0.0;
+                token = self.early.take().unwrap_or_else(|| self.another(now));
+            }
+        } else if rtt < usual / 2 {
+            self.early = Some(id);
+        }
+        if self.tokens.len() == MAX_TOKENS {
+            self.tokens.pop_front();
+        }
+        self.tokens.push_back(token);
     }
 
     /// Takes a path out of use until something sent on it is answered.

@@ -5,8 +5,11 @@
 //! packets that are marked, as DCTCP does. Loss with no queue behind it is taken for noise.
 //!
 //! A loss-driven flow such as TCP would starve a rule like that, so a flow may always keep a *share* of
-//! bytes in the queue, however long the queue is. The share falls with congestive loss and grows slowly,
+//! bytes in the queue, however long the queue is. Over the target it grows only slowly, and loss cuts it,
 //! which is what keeps many flows out of a shallow buffer.
+//!
+//! A flow that starts behind a queue takes it for part of the path, and would keep more than its due. So
+//! when a long queue overflows, flows hold back for one round trip, which shows them all the path without it.
 
 use std::time::Duration;
 
@@ -21,12 +24,14 @@ pub(super) static DEFINITION: Definition = Definition { name: "window", echo: Ec
 const MAX_CUT: f64 = 0.5;
 /// How much of the excess delay a cut removes.
 const DELAY_GAIN: f64 = 0.8;
-/// What congestive loss leaves of the window and of the share.
-const LOSS_KEEP: f64 = 0.7;
+/// What congestive loss leaves of the window.
+const LOSS_KEEP: f64 = 0.75;
 /// The share of a round's bytes whose loss is congestion, even with no queue to show for it.
 const HEAVY_LOSS: f64 = 0.25;
 /// The weight of one round in the running share of marked bytes.
 const MARK_GAIN: f64 = 0.25;
+/// The rounds for which growth stays careful after a mark.
+const WARY_ROUNDS: u32 = 48;
 /// The rounds with no sign of congestion after which the window grows by a share of itself.
 const CALM_ROUNDS: u32 = 4;
 /// The least window, in packets. Under one packet, the window is a pace.
@@ -41,29 +46,31 @@ fn build(given: &mut Parameters<'_>, environment: &Environment) -> Result<Box<dy
     let bdp = platform.base_rtt.map(|rtt| platform.line_rate.bytes_in(rtt));
     let (target, share) = match platform.base_rtt {
         Some(rtt) => (rtt * 3 / 4, 0),
-        None => (Duration::from_micros(700), 160 << 10),
+        None => (Duration::from_micros(700), 128 << 10),
     };
     let target = given.get("target", target, parse_duration)?;
-    let max_share = given.get("share", share, parse_size)? as f64 / contexts;
+    let share = given.get("share", share, parse_size)? as f64 / contexts;
     let initial =
         given.get("initial", bdp.map_or(64 << 10, |bdp| bdp * 5 / 4), parse_size)? as f64 / contexts;
     let max = given.get("max", bdp.map_or(u64::MAX, |bdp| (bdp * 2).max(16 << 10)), parse_size)? as f64;
     Ok(Box::new(Window {
         packet,
         target: Nanos::from(target).0.max(1) as f64,
-        max_share,
+        share,
         max: max.max(packet),
         receive_capacity: platform.receive_capacity.map_or(f64::MAX, |bytes| bytes as f64 / contexts),
         window: initial.max(packet),
-        share: max_share,
         starting: bdp.is_none(),
         calm_rounds: 0,
+        wary_rounds: 0,
         marked: 0.0,
         rtt: platform.base_rtt.map_or(0.0, |rtt| rtt.as_nanos() as f64),
         base_rtt: [Nanos(u64::MAX); 2],
         base_rtt_since: Instant::ZERO,
         loss_ceiling: f64::MAX,
         last_loss_cut: Instant::ZERO,
+        draining_until: None,
+        doubt: Doubt { base_rtt: 0.0, wait: 0, rounds_left: if bdp.is_some() { u64::MAX } else { 0 } },
         round: Round::default(),
     }))
 }
@@ -73,14 +80,14 @@ fn build(given: &mut Parameters<'_>, environment: &Environment) -> Result<Box<dy
 struct Window {
     packet: f64,
     target: f64,
-    max_share: f64,
+    share: f64,
     max: f64,
     receive_capacity: f64,
     window: f64,
-    share: f64,
     /// No congestion has been met yet, so the window doubles each round.
     starting: bool,
     calm_rounds: u32,
+    wary_rounds: u32,
     /// The running share of bytes that were marked.
     marked: f64,
     /// The last round's mean round trip.
@@ -91,13 +98,37 @@ struct Window {
     /// The window at the last congestive loss. Growth is careful near it.
     loss_ceiling: f64,
     last_loss_cut: Instant,
+    /// It sends next to nothing until then, so that its part of the queue empties.
+    draining_until: Option<Instant>,
+    doubt: Doubt,
     round: Round,
+}
+
+/// When a loss next makes a flow check its least round trip: often while that keeps falling, else ever more seldom.
+#[derive(Debug)]
+struct Doubt {
+    base_rtt: f64,
+    wait: u64,
+    rounds_left: u64,
+}
+
+impl Doubt {
+    fn is_due(&mut self, base_rtt: f64) -> bool {
+        if self.rounds_left > 0 {
+            return false;
+        }
+        let has_fallen = base_rtt < 0.9 * std::mem::replace(&mut self.base_rtt, base_rtt);
+        self.wait = if has_fallen { 4 } else { (self.wait * 2).clamp(4, 1024) };
+        self.rounds_left = self.wait;
+        true
+    }
 }
 
 /// What one round trip has shown.
 #[derive(Debug, Default)]
 struct Round {
-    start: Instant,
+    /// The bytes in flight when it began. It ends when as many have left the network.
+    flight: f64,
     acked: f64,
     marked: f64,
     lost: f64,
@@ -123,6 +154,9 @@ impl Window {
 
     fn measure(&mut self, now: Instant, rtt: Nanos, bytes: f64) {
         if now.since(self.base_rtt_since) > BASE_RTT_LIFE {
+            if self.queue_delay() > self.target() / 2.0 {
+                self.drain(now);
+            }
             (self.base_rtt, self.base_rtt_since) = ([rtt, self.base_rtt[0]], now);
         }
         self.base_rtt[0] = self.base_rtt[0].min(rtt);
@@ -130,26 +164,32 @@ impl Window {
         self.round.rtt_weight += bytes;
     }
 
-    fn end_round(&mut self, now: Instant) {
-        let round = std::mem::replace(&mut self.round, Round { start: now, ..Round::default() });
+    fn drain(&mut self, now: Instant) {
+        self.draining_until = Some(now + Nanos((self.rtt * 1.25) as u64));
+    }
+
+    fn end_round(&mut self) {
+        let round = std::mem::take(&mut self.round);
         if round.rtt_weight > 0.0 {
             self.rtt = round.rtt_sum / round.rtt_weight;
         }
         // A CNP stands for all the marks since the one before it.
         let marked = if round.cnps > 0 { 1.0 } else { round.marked / round.acked };
         self.marked += MARK_GAIN * (marked - self.marked);
-        self.share = (self.share + self.careful_step()).min(self.max_share);
+        self.wary_rounds = if marked > 0.0 { WARY_ROUNDS } else { self.wary_rounds.saturating_sub(1) };
+        self.doubt.rounds_left = self.doubt.rounds_left.saturating_sub(1);
+        let surely_marked = ((round.marked + f64::from(round.cnps) * self.packet) / round.acked).min(1.0);
 
         let (delay, target) = (self.queue_delay(), self.target());
         let rtt = self.rtt.max(1.0);
         let allowed = target.max(self.share * rtt / self.window);
         let for_delay = 1.0 - DELAY_GAIN * (delay - allowed).max(0.0) / rtt;
-        let for_marks = if marked > 0.0 { 1.0 - self.marked / 2.0 } else { 1.0 };
+        let for_marks = if marked > 0.0 { 1.0 - self.marked.max(surely_marked) / 2.0 } else { 1.0 };
         let keep = for_delay.min(for_marks).max(MAX_CUT);
         let is_used = 2.0 * round.most_in_flight >= self.window;
         if keep < 1.0 {
             (self.starting, self.calm_rounds) = (false, 0);
-            self.window = self.window.min(2.0 * round.most_in_flight) * keep;
+            self.window = self.window.min(2.0 * round.most_in_flight.max(self.share)) * keep;
         }
         if is_used && round.lost < HEAVY_LOSS * (round.acked + round.lost) {
             self.window += self.growth(delay / target, keep < 1.0);
@@ -160,7 +200,7 @@ impl Window {
 
     /// Growth that is slow enough to be safe in a full buffer. It favours small windows, which makes flows converge.
     fn careful_step(&self) -> f64 {
-        ((self.window * self.packet).sqrt() / 12.0).min(self.window / 8.0)
+        ((self.window * self.packet).sqrt() / 18.0).min(self.window / 8.0)
     }
 
     /// `fullness` is the queueing delay as a share of the target.
@@ -170,13 +210,13 @@ impl Window {
         if self.starting {
             return self.window;
         }
-        if was_cut || near_loss || fullness >= 1.0 {
+        if was_cut || near_loss || fullness >= 1.0 || self.wary_rounds > 0 {
             self.calm_rounds = 0;
             return self.careful_step();
         }
         self.calm_rounds = if fullness < 0.5 { self.calm_rounds.saturating_add(1) } else { 0 };
         let step = self.packet.min(self.window / 4.0);
-        let calm = self.calm_rounds > CALM_ROUNDS && self.marked < 0.05;
+        let calm = self.calm_rounds > CALM_ROUNDS;
         (1.0 - fullness) * if calm { step.max(self.window / 4.0) } else { step } + self.careful_step()
     }
 
@@ -187,6 +227,9 @@ impl Window {
 
 impl Algorithm for Window {
     fn limit(&self) -> Limit {
+        if self.draining_until.is_some() {
+            return Limit { window: self.window.min(2.0 * self.packet) as u64, rate: None };
+        }
         // A window of a few packets is too coarse to hold a rate, so it is paced as well.
         let is_small = self.window < 4.0 * self.packet && self.rtt > 0.0;
         let rate = is_small.then(|| Rate::from_bps((self.window * 8e9 / self.rtt) as u64));
@@ -198,13 +241,20 @@ impl Algorithm for Window {
         if let Some(rtt) = ack.rtt {
             self.measure(now, rtt.into(), bytes);
         }
+        if self.draining_until.take_if(|until| *until <= now).is_some() {
+            self.round = Round::default();
+        }
+        if self.round.acked == 0.0 {
+            self.round.flight = ack.in_flight as f64;
+        }
         self.round.acked += bytes;
         self.round.marked += if ack.marked { bytes } else { 0.0 };
         self.round.most_in_flight = self.round.most_in_flight.max(ack.in_flight as f64);
         if self.round.acked > 0.0
-            && (now.since(self.round.start).0 as f64 >= self.rtt || self.round.acked >= self.window)
+            && self.draining_until.is_none()
+            && self.round.acked + self.round.lost >= self.round.flight
         {
-            self.end_round(now);
+            self.end_round();
         }
     }
 
@@ -225,11 +275,12 @@ impl Algorithm for Window {
         let is_heavy = self.round.lost >= (HEAVY_LOSS * self.window).max(4.0 * self.packet);
         let is_overflow = loss.cause != LossCause::Hole || is_heavy;
         let (delay, target) = (self.queue_delay(), self.target());
+        if delay > 2.0 * target || self.base_rtt() > self.target && self.doubt.is_due(self.base_rtt()) {
+            self.drain(now);
+        }
         if !is_overflow && delay <= target {
             return;
         }
-        let queued = self.window * delay / self.rtt.max(1.0);
-        self.share = self.share.min(queued.max(self.share * LOSS_KEEP * LOSS_KEEP)) * LOSS_KEEP;
         (self.starting, self.calm_rounds, self.last_loss_cut) = (false, 0, now);
         if is_overflow {
             self.loss_ceiling = self.window;

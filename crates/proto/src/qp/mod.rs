@@ -3,6 +3,7 @@
 mod access;
 mod assembler;
 mod go_back_n;
+mod idle;
 mod link;
 mod receive_queue;
 mod request;
@@ -14,6 +15,7 @@ mod unreliable;
 
 use std::sync::Arc;
 
+use idle::IdleWatch;
 pub(crate) use link::{Cx, Link};
 use receive_queue::ReceiveQueue;
 use send_queue::SendQueue;
@@ -60,6 +62,7 @@ pub struct Qp {
     awaited_event: Option<Event>,
     /// In the error state: the acknowledgment to repeat for a peer that missed it.
     last_ack: Option<Box<Header>>,
+    idle: IdleWatch,
     messages_before: u32,
 }
 
@@ -84,6 +87,7 @@ impl Qp {
             attributes,
             awaited_event: None,
             last_ack: None,
+            idle: IdleWatch::default(),
             messages_before: 0,
         }
     }
@@ -319,6 +323,7 @@ impl Qp {
         }
         let outcome = self.transport.transmit(cx!(self, now, host), &mut self.queues);
         self.settle(now, outcome.map(drop), host);
+        self.watch_for_idleness(now);
         outcome == Ok(true)
     }
 
@@ -333,6 +338,14 @@ impl Qp {
     #[inline]
     pub fn transmit_control(&mut self, now: Instant, host: &mut impl Host) {
         self.transport.transmit_control(cx!(self, now, host));
+        self.watch_for_idleness(now);
+    }
+
+    #[inline]
+    fn watch_for_idleness(&mut self, now: Instant) {
+        if self.transport.congestion().is_some() {
+            self.idle.watch(now, &self.counters, &self.link.settings.platform);
+        }
     }
 
     /// Acknowledges all that it has taken, for a QP or a process that is about to go.
@@ -349,11 +362,14 @@ impl Qp {
     /// When it next needs `on_timer`.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        self.transport.deadline(&self.link, &self.queues)
+        earliest([self.transport.deadline(&self.link, &self.queues), self.idle.deadline])
     }
 
     /// Acts on the timers that are due. Calling it early is harmless.
     pub fn on_timer(&mut self, now: Instant, host: &mut impl Host) {
+        if self.idle.on_timer(now, &self.counters, &self.link.settings.platform) {
+            self.transport.tidy();
+        }
         let outcome = self.transport.on_timer(cx!(self, now, host), &self.queues);
         self.settle(now, outcome, host);
     }

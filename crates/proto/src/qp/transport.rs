@@ -105,6 +105,15 @@ impl Transport {
         }
     }
 
+    /// Frees the room that lists have grown and no longer use.
+    pub fn tidy(&mut self) {
+        match self {
+            Self::GoBackN(rc) => rc.tidy(),
+            Self::Selective(rc) => rc.tidy(),
+            _ => {}
+        }
+    }
+
     pub fn close(&mut self, host: &mut impl Host) {
         if let Self::Selective(mut rc) = std::mem::take(self) {
             rc.release(host.pool());

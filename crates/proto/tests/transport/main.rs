@@ -1,5 +1,15 @@
 //! The transport, tested in virtual time through its public interface.
 
+mod cost;
+mod errors;
+mod hostile;
+mod lab;
 mod model;
-#[expect(dead_code, unused_imports)]
+mod order;
+mod receiving;
+mod reliability;
 mod rig;
+mod signals;
+mod states;
+mod twins;
+mod unreliable;

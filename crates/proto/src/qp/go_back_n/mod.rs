@@ -95,6 +95,11 @@ impl GoBackN {
         [self.responder.last_ack(cx, nak), None]
     }
 
+    pub fn tidy(&mut self) {
+        self.requester.tidy();
+        self.responder.tidy();
+    }
+
     #[inline]
     pub fn deadline(&self, link: &Link) -> Option<Instant> {
         earliest([

@@ -55,6 +55,10 @@ impl Requester {
         }
     }
 
+    pub fn tidy(&mut self) {
+        self.flight.shrink_to_fit();
+    }
+
     fn next(&self) -> Psn {
         self.unacked + self.flight.len() as u32
     }
@@ -155,6 +159,9 @@ impl Requester {
         cx.counters.becns_received += u64::from(header.bth.becn);
         if psn.distance_from(self.unacked) >= self.high.distance_from(self.unacked) {
             let is_old = self.unacked.is_after(psn);
+            if is_old {
+                congestion.rtt.on_duplicate(&cx.link.settings.platform);
+            }
             *if is_old { &mut cx.counters.dropped_duplicate } else { &mut cx.counters.dropped_sequence } += 1;
             return Ok(());
         }
@@ -291,6 +298,7 @@ impl Requester {
         cx.counters.timeouts += 1;
         self.retry.expire(cx.now, cx.link)?;
         self.retry.warn(cx);
+        congestion.rtt.on_timeout();
         self.report_loss(cx.now, congestion, LossCause::Timeout);
         self.go_back(congestion);
         Ok(())

@@ -240,6 +240,10 @@ impl Responder {
         cx.send(cx.link.envelope.source_port, &header, Payload::NONE);
     }
 
+    pub fn tidy(&mut self) {
+        self.responses.shrink_to_fit();
+    }
+
     pub fn last_ack(&self, cx: &Cx<'_, impl Host>, nak: Option<Nak>) -> Option<Header> {
         (nak.is_some() || self.has_received)
             .then(|| self.header(cx, nak.map_or(Syndrome::ACK, Syndrome::Nak)))

@@ -70,7 +70,6 @@ impl Selective {
         let (header, port) = (packet.header, packet.envelope.source_port);
         match header.bth.opcode.kind() {
             kind if kind.is_request() => {
-                self.echo.on_data(cx, packet, true);
                 return self.responder.on_request(cx, (&mut queues.receives, &mut self.echo), packet);
             }
             Kind::Cnp => {
@@ -90,15 +89,12 @@ impl Selective {
                     Kind::ResponseAck => {
                         self.responder.on_ack(cx, network!(self, cx), &mut queues.receives, header)
                     }
-                    _ => {
-                        self.echo.on_data(cx, packet, true);
-                        self.requester.on_response(
-                            cx,
-                            network!(self, cx),
-                            (&mut queues.sends, &mut self.echo),
-                            packet,
-                        )
-                    }
+                    _ => self.requester.on_response(
+                        cx,
+                        network!(self, cx),
+                        (&mut queues.sends, &mut self.echo),
+                        packet,
+                    ),
                 };
                 self.congestion.end_ack(cx.now);
                 return outcome;
@@ -151,6 +147,12 @@ impl Selective {
             self.responder.last_ack(cx, nak),
             responses.has_received.then(|| responses.header(cx, Syndrome::ACK)),
         ]
+    }
+
+    pub fn tidy(&mut self) {
+        self.requester.tidy();
+        self.responder.tidy();
+        self.echo.tidy();
     }
 
     pub fn release(&mut self, pool: &mut Pool) {

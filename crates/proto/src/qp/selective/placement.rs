@@ -73,6 +73,10 @@ impl Placement {
         }
     }
 
+    pub fn tidy(&mut self) {
+        self.ahead.shrink_to_fit();
+    }
+
     /// Forgets the packets before `next`, which nothing can be late for any more.
     #[inline]
     pub fn forget_before(&mut self, next: Psn) {

@@ -142,7 +142,7 @@ impl Requester {
         (sends, echo): (&mut SendQueue, &mut Echo),
         packet: &Incoming<'_>,
     ) -> Result<(), Failure> {
-        if !self.responses.admit(cx, packet) {
+        if !self.responses.admit(cx, echo, packet) {
             return Ok(());
         }
         let header = packet.header;
@@ -160,6 +160,7 @@ impl Requester {
             cx.counters.dropped_malformed += 1;
             return Ok(());
         };
+        self.responses.hear(cx, echo, packet);
         // Reads and atomics run in order, so a response acknowledges its request and all before it.
         self.sender.acknowledge(net, request.end_psn());
         if let Err(failure) = request.locate_response(cx, index, bytes.len(), &mut places) {
@@ -176,6 +177,12 @@ impl Requester {
         sends.response_arrived(position);
         self.response_timer.restart(cx.now);
         self.retire(cx, sends)
+    }
+
+    pub fn tidy(&mut self) {
+        self.responses.tidy();
+        self.placement.tidy();
+        self.sender.scoreboard.tidy();
     }
 
     fn prompt_deadline(&self, link: &Link, congestion: &Congestion, sends: &SendQueue) -> Option<Instant> {

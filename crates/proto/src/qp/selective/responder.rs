@@ -71,8 +71,7 @@ impl Responder {
         (receives, echo): (&mut ReceiveQueue, &mut Echo),
         packet: &Incoming<'_>,
     ) -> Result<(), Failure> {
-        self.sender.revive(cx.now);
-        if self.is_failing || !self.requests.admit(cx, packet) {
+        if self.is_failing || !self.requests.admit(cx, echo, packet) {
             return Ok(());
         }
         let (header, payload) = (packet.header, packet.payload);
@@ -81,6 +80,8 @@ impl Responder {
             cx.counters.dropped_malformed += 1;
             return Ok(());
         }
+        self.sender.revive(cx.now);
+        self.requests.hear(cx, echo, packet);
         if let Err(refusal) = self.accept(cx, receives, header, payload) {
             cx.counters.dropped_no_resource += u64::from(!matches!(refusal, Refusal::Fatal(_)));
             if self.refused.is_none_or(|(earliest, _)| !psn.is_after(earliest)) {
@@ -302,6 +303,14 @@ impl Responder {
         let mut header = self.requests.header(cx, nak.map_or(Syndrome::ACK, Syndrome::Nak));
         header.bth.psn = self.responses.rejected.unwrap_or(header.bth.psn);
         (nak.is_some() || self.requests.has_received).then_some(header)
+    }
+
+    pub fn tidy(&mut self) {
+        self.requests.tidy();
+        self.placement.tidy();
+        self.held.shrink_to_fit();
+        self.responses.tidy();
+        self.sender.scoreboard.tidy();
     }
 
     pub fn release(&mut self, pool: &mut Pool) {

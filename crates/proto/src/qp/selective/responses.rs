@@ -54,6 +54,10 @@ impl Responses {
         self.queue.len()
     }
 
+    pub fn tidy(&mut self) {
+        self.queue.shrink_to_fit();
+    }
+
     pub fn push(&mut self, mtu: Mtu, request: &Header, answer: Answer) {
         let packets = if let Answer::Read(reth) = answer { mtu.packets(reth.len) } else { 1 };
         self.queue.push_back(Response {

@@ -101,11 +101,18 @@ pub(super) struct Scoreboard {
     /// The latest retransmission of a hole, and the latest made only to probe.
     last_resend: Option<Instant>,
     probed: [Option<Psn>; 2],
+    /// The transmissions before the latest probe. It may be what draws their acknowledgment, so they time nothing.
+    untimed: u64,
 }
 
 impl Scoreboard {
     pub fn new(first: Psn) -> Self {
         Self { unacked: first, rxt_psn: first - 1, ..Self::default() }
+    }
+
+    pub fn tidy(&mut self) {
+        self.sent.shrink_to_fit();
+        self.missing.shrink_to_fit();
     }
 
     #[inline]
@@ -161,7 +168,7 @@ impl Scoreboard {
             net.congestion.paths.doubt(net.now, sent.path);
             self.in_flight -= 1;
         }
-        self.probed = [Some(psn), self.probed[0]];
+        (self.probed, self.untimed) = ([Some(psn), self.probed[0]], net.arrivals.sent);
         Some(self.recall(index))
     }
 
@@ -235,7 +242,8 @@ impl Scoreboard {
             let psn = sack.start + bit;
             let Some(index) = self.index(psn) else { continue };
             if sack.bitmap >> bit & 1 == 1 {
-                is_news |= self.deliver(net, index);
+                // A receiver that has aPSN + 1 and does not pass it is stuck, and must not keep us waiting.
+                is_news |= self.deliver(net, index) && index > 0;
             } else if self.sent[index].fate == Fate::InFlight {
                 self.sent[index].fate = Fate::Missing;
                 self.missing.push(psn);
@@ -247,9 +255,9 @@ impl Scoreboard {
     /// The receiver had `psn` twice.
     pub fn on_duplicate(&mut self, net: &mut Network<'_>, psn: Psn) {
         let recent = net.congestion.rtt.rto(&net.settings.platform);
-        if !self.probed.contains(&Some(psn))
-            && self.last_resend.is_some_and(|time| net.now.since(time) <= recent)
-        {
+        if self.probed.contains(&Some(psn)) {
+            net.congestion.rtt.on_duplicate(&net.settings.platform);
+        } else if self.last_resend.is_some_and(|time| net.now.since(time) <= recent) {
             net.arrivals.widen(net.now, net.congestion, net.settings);
         }
     }
@@ -278,7 +286,7 @@ impl Scoreboard {
         path.delivered_order = path.delivered_order.max(sent.order);
         path.answered();
         net.arrivals.delivered = net.arrivals.delivered.max(sent.order);
-        if sent.ends_run && !sent.is_resent {
+        if sent.ends_run && !sent.is_resent && sent.order > self.untimed {
             net.congestion.run_returned(net.now, sent.path, rtt);
         }
         true

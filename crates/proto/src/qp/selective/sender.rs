@@ -248,6 +248,7 @@ impl Sender {
             return Ok(());
         }
         self.retry.expire(cx.now, cx.link)?;
+        net.congestion.rtt.on_timeout();
         // The last packet's arrival draws SACKs that show every hole before it.
         let last = self.scoreboard.last_undelivered().filter(|psn| *psn != self.scoreboard.unacked());
         let last = last.is_some() && self.hold != Hold::Everything;

@@ -82,15 +82,15 @@ impl Window {
 
     /// Whether `psn` is in the window and has not arrived. If not, the packet is counted and dropped.
     #[inline]
-    pub fn admit(&mut self, cx: &mut Cx<'_, impl Host>, packet: &Incoming<'_>) -> bool {
+    pub fn admit(&mut self, cx: &mut Cx<'_, impl Host>, echo: &mut Echo, packet: &Incoming<'_>) -> bool {
         let (psn, port) = (packet.header.bth.psn, packet.envelope.source_port);
         let is_inside = psn.distance_from(self.next) < RECEIVE_WINDOW;
         if !is_inside && !self.next.is_after(psn) {
             cx.counters.dropped_sequence += 1;
             return false;
         }
-        self.port = port;
         if !is_inside || self.contains(psn) {
+            self.hear(cx, echo, packet);
             cx.counters.dropped_duplicate += 1;
             // The sender may have missed the acknowledgment, and should learn that it resent for nothing.
             (self.ack, self.duplicate) = (AckDue::Now, Some(psn));
@@ -98,6 +98,7 @@ impl Window {
             return false;
         }
         if packet.trimmed {
+            self.hear(cx, echo, packet);
             cx.counters.dropped_trimmed += 1;
             if self.trimmed.len() < MAX_TRIMMED {
                 self.trimmed.push((port, psn));
@@ -109,6 +110,18 @@ impl Window {
             return false;
         }
         true
+    }
+
+    /// Notes the path and the ECN mark of a packet that will be answered.
+    #[inline]
+    pub fn hear(&mut self, cx: &mut Cx<'_, impl Host>, echo: &mut Echo, packet: &Incoming<'_>) {
+        self.port = packet.envelope.source_port;
+        echo.on_data(cx, packet, true);
+    }
+
+    pub fn tidy(&mut self) {
+        self.stretches.shrink_to_fit();
+        self.trimmed.shrink_to_fit();
     }
 
     #[inline]

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 pub use host::{Deed, Region};
 pub use link::{Faults, Frame, Link, Side, Verdict};
-pub use node::{ALL, Node};
+pub use node::{ALL, Node, QKEY};
 use veroce_proto::{Instant, Mtu, Peering, QpAttributes, QpSpec, Route, Settings};
 use veroce_wire::{Header, Protocol, Psn, Service};
 
@@ -108,7 +108,7 @@ impl Setup {
         let mut steps = peering.steps(self.spec.service);
         steps[2].max_reads = steps[2].max_reads.and(Some(self.max_reads));
         if self.spec.service == Service::Ud {
-            (steps[0].access, steps[0].qkey) = (None, Some(node::QKEY));
+            (steps[0].access, steps[0].qkey) = (None, Some(QKEY));
             (steps[1].route, steps[1].mtu, steps[1].peer, steps[1].receive_psn) = (None, None, None, None);
         }
         steps

@@ -1,0 +1,144 @@
+//! The network of `tools/netlab`: hosts that send at a finite speed, shaped links under ECMP, loss and a policer.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use fastrand::Rng;
+use veroce_proto::Instant;
+
+use crate::rig::{Side, us};
+
+/// The shaper's bucket and queue, in bytes.
+const BURST: f64 = 128.0 * 1024.0;
+const QUEUE: u32 = 512 * 1024;
+
+/// Credit that grows at a rate, up to a depth. It goes into debt for a packet that must wait.
+#[derive(Clone, Debug)]
+pub struct Bucket {
+    bytes_per_second: f64,
+    depth: f64,
+    tokens: f64,
+    filled: Instant,
+}
+
+impl Bucket {
+    fn shaper(megabits: f64) -> Self {
+        Self { bytes_per_second: megabits * 1e6 / 8.0, depth: BURST, tokens: BURST, filled: Instant::ZERO }
+    }
+
+    /// As nftables' `limit rate over`, whose bucket holds a second's worth besides its burst.
+    pub fn policer(mebibytes_per_second: f64) -> Self {
+        let bytes_per_second = mebibytes_per_second * f64::from(1 << 20);
+        let depth = bytes_per_second + 2.0 * BURST;
+        Self { bytes_per_second, depth, tokens: depth, filled: Instant::ZERO }
+    }
+
+    /// How long `bytes` would wait for their credit.
+    fn wait(&mut self, now: Instant, bytes: u32) -> Duration {
+        self.tokens = self.depth.min(self.tokens + (now - self.filled).as_secs_f64() * self.bytes_per_second);
+        self.filled = now.max(self.filled);
+        Duration::from_secs_f64((f64::from(bytes) - self.tokens).max(0.0) / self.bytes_per_second)
+    }
+}
+
+/// One direction of a link.
+#[derive(Clone, Debug)]
+struct Shaper {
+    bucket: Bucket,
+    queue: VecDeque<(Instant, u32)>,
+    queued: u32,
+}
+
+impl Shaper {
+    /// When a packet leaves, unless the queue is full.
+    fn admit(&mut self, now: Instant, bytes: u32) -> Option<Instant> {
+        while let Some((_, bytes)) = self.queue.front().filter(|(leaves, _)| *leaves <= now) {
+            self.queued -= bytes;
+            self.queue.pop_front();
+        }
+        if self.queued + bytes > QUEUE {
+            return None;
+        }
+        let leaves = now + self.bucket.wait(now, bytes);
+        self.bucket.tokens -= f64::from(bytes);
+        self.queued += bytes;
+        self.queue.push_back((leaves, bytes));
+        Some(leaves)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Route {
+    shapers: [Shaper; 2],
+    pub is_cut: bool,
+    /// Added one way, from a to b.
+    pub extra_delay: Duration,
+    /// The bytes that it has carried from a to b.
+    pub carried: u64,
+}
+
+impl Route {
+    pub fn set_rate(&mut self, megabits: f64) {
+        self.shapers.iter_mut().for_each(|shaper| shaper.bucket.bytes_per_second = megabits * 1e6 / 8.0);
+    }
+}
+
+pub struct Network {
+    pub routes: Vec<Route>,
+    pub loss: f64,
+    pub policer: Option<Bucket>,
+    /// Whether each packet takes a route at random, whatever its ports.
+    pub sprays: bool,
+    /// The packets from a to b that were lost or found a queue full.
+    pub dropped: u64,
+    pub rng: Rng,
+    host_gigabits: u64,
+    host_busy_until: [Instant; 2],
+    hash_seed: u64,
+}
+
+impl Network {
+    pub fn new(links: usize, megabits: f64, host_gigabits: u64, seed: u64) -> Self {
+        let shaper = Shaper { bucket: Bucket::shaper(megabits), queue: VecDeque::new(), queued: 0 };
+        let route =
+            Route { shapers: [shaper.clone(), shaper], is_cut: false, extra_delay: us(0), carried: 0 };
+        let mut rng = Rng::with_seed(seed);
+        Self {
+            routes: vec![route; links],
+            loss: 0.0,
+            policer: None,
+            sprays: false,
+            dropped: 0,
+            hash_seed: rng.u64(..),
+            rng,
+            host_gigabits,
+            host_busy_until: [Instant::ZERO; 2],
+        }
+    }
+
+    /// The route that ECMP gives a source port. The two routers hash differently.
+    pub fn route_of(&self, from: Side, port: u16) -> usize {
+        Rng::with_seed(self.hash_seed ^ (u64::from(port) << 1 | from as u64)).usize(..self.routes.len())
+    }
+
+    /// When a packet arrives and whether it is over the policer's rate, unless it is dropped.
+    pub fn carry(&mut self, now: Instant, from: Side, port: u16, bytes: u32) -> Option<(Instant, bool)> {
+        let busy_until = &mut self.host_busy_until[from as usize];
+        *busy_until = now.max(*busy_until) + Duration::from_nanos(u64::from(bytes) * 8 / self.host_gigabits);
+        let (now, is_forward) = (*busy_until, from == Side::A);
+        let is_over = self.policer.as_mut().filter(|_| is_forward).is_some_and(|policer| {
+            let is_over = !policer.wait(now, bytes).is_zero();
+            policer.tokens -= if is_over { 0.0 } else { f64::from(bytes) };
+            is_over
+        });
+        let index = if self.sprays { self.rng.usize(..self.routes.len()) } else { self.route_of(from, port) };
+        let route = &mut self.routes[index];
+        let leaves = route.shapers[from as usize].admit(now, bytes);
+        let leaves = leaves.filter(|_| !route.is_cut && self.rng.f64() >= self.loss);
+        if is_forward {
+            self.dropped += u64::from(leaves.is_none());
+            route.carried += leaves.map_or(0, |_| bytes.into());
+        }
+        Some((leaves? + us(8) + if is_forward { route.extra_delay } else { us(0) }, is_over))
+    }
+}

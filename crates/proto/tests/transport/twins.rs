@@ -1,0 +1,222 @@
+//! The benchmark's rows on `tools/netlab`, with their targets, in virtual time. A seed changes how ECMP hashes.
+
+use std::time::Duration;
+
+use veroce_proto::congestion::PathState;
+
+use crate::lab::{Bucket, Lab, Workload};
+use crate::rig::{Side, ms, us};
+
+const SEEDS: std::ops::Range<u64> = 0..4;
+const SECOND: Duration = ms(1000);
+
+/// Checks a figure, and shows it to a run with `--nocapture`.
+macro_rules! expect {
+    ($what:expr, $value:expr, $target:expr) => {{
+        let (what, value, target) = (format!($what), $value, $target);
+        println!("{what}: {value:.4?}");
+        assert!(target.contains(&value), "{what} is {value:?}, outside {target:?}");
+    }};
+}
+
+fn four_links(seed: u64) -> Lab {
+    Lab::routed(4, 500, seed)
+}
+
+fn one_link(seed: u64) -> Lab {
+    Lab::routed(1, 1000, seed)
+}
+
+#[test]
+fn loss_costs_little_more_than_what_is_lost() {
+    for (name, workload) in [("Writes", Workload::WRITES), ("Reads", Workload::READS)] {
+        let measure = |loss| {
+            let mut lab = one_link(0);
+            lab.network.loss = loss;
+            lab.start(workload).settled().measure(SECOND)
+        };
+        let lossless = measure(0.0).goodput();
+        expect!("{name}, of the link", lossless / 1000.0, 0.93..);
+        for (loss, target) in [(0.02, 0.96), (0.05, 0.92)] {
+            let lossy = measure(loss);
+            expect!("{name} at loss {loss}, of lossless", lossy.goodput() / lossless, target..);
+            if workload == Workload::WRITES {
+                expect!("resent for each drop", lossy.retransmitted as f64 / lossy.dropped as f64, ..=1.15);
+            }
+        }
+    }
+}
+
+#[test]
+fn one_qp_fills_four_links() {
+    for seed in SEEDS {
+        let measured = four_links(seed).start(Workload::WRITES).measure(SECOND);
+        expect!("four links, seed {seed}", measured.goodput() / 2000.0, 0.88..);
+        expect!("four links, retransmitted", measured.retransmitted_share(), ..0.005);
+    }
+    let rocev2 = four_links(0).set("protocol", "rocev2").start(Workload::WRITES).settled().measure(SECOND);
+    expect!("RoCEv2, of one link", rocev2.goodput() / 500.0, 0.93..1.0);
+}
+
+#[test]
+fn one_qp_fills_four_lossy_links() {
+    for seed in SEEDS {
+        let mut lab = four_links(seed).start(Workload::WRITES);
+        lab.network.loss = 0.02;
+        expect!("four lossy links, seed {seed}", lab.measure(SECOND).goodput() / 2000.0, 0.85..);
+    }
+}
+
+#[test]
+fn a_slow_link_does_not_hold_back_the_others() {
+    for seed in SEEDS {
+        let mut lab = four_links(seed).start(Workload::WRITES);
+        lab.network.routes[seed as usize % 4].set_rate(100.0);
+        expect!("one slow link, seed {seed}", lab.measure(SECOND).goodput() / 1600.0, 0.80..);
+    }
+}
+
+#[test]
+fn a_cut_link_is_left_and_taken_back() {
+    for seed in SEEDS {
+        let link = seed as usize % 4;
+        let mut lab = four_links(seed).start(Workload::WRITES).settled();
+        lab.network.routes[link].is_cut = true;
+        lab.measure(ms(300));
+        expect!(
+            "cut {link}, the longest pause",
+            *lab.processes[0].intervals.iter().max().unwrap(),
+            ..ms(100)
+        );
+        expect!("cut {link}, of the other three", lab.measure(SECOND).goodput() / 1500.0, 0.85..);
+        let paths = lab.processes[0].qp.congestion(lab.now).paths;
+        let on_link = paths.iter().filter(|path| lab.network.route_of(Side::A, path.port) == link);
+        assert!(on_link.map(|path| path.state).all(|state| state == PathState::Dead));
+
+        lab.network.routes[link].is_cut = false;
+        lab.run_for(ms(500));
+        expect!("cut {link}, mended, of all four", lab.measure(ms(200)).goodput() / 2000.0, 0.88..);
+    }
+}
+
+#[test]
+fn eight_qps_share_a_link_fairly() {
+    for seed in SEEDS {
+        let staggered = |lab: Lab, _| {
+            let mut lab = lab.start(Workload::WRITES);
+            lab.run_for(ms(10 * seed));
+            lab
+        };
+        let measured = (0..8).fold(one_link(seed), staggered).measure(3 * SECOND);
+        expect!("eight QPs, seed {seed}", measured.goodput() / 1000.0, 0.90..);
+        expect!("eight QPs, fairness", measured.fairness(), 0.95..);
+        expect!("eight QPs, retransmitted", measured.retransmitted_share(), ..0.01);
+    }
+}
+
+#[test]
+fn neither_a_qp_nor_tcp_starves_the_other() {
+    let qp_first = one_link(0).start(Workload::WRITES).settled().start_tcp();
+    let tcp_first = one_link(1).start_tcp().settled().start(Workload::WRITES);
+    for lab in [qp_first, tcp_first] {
+        let measured = lab.settled().measure(3 * SECOND);
+        expect!("the QP beside TCP", measured.goodput() / 1000.0, 0.2..);
+        expect!("TCP beside the QP", measured.tcp_goodput / 1000.0, 0.2..);
+    }
+}
+
+#[test]
+fn marks_settle_the_rate_by_either_echo() {
+    const MARKING_MEGABITS: f64 = 50.0 * 8.0 * 1.048_576;
+    let cases = [("veroce", "window"), ("veroce", "dcqcn"), ("rocev2", "window"), ("rocev2", "dcqcn")];
+    for ((protocol, cc), echo) in cases.into_iter().flat_map(|case| [(case, "cnp"), (case, "becn")]) {
+        let mut lab =
+            one_link(0).set("protocol", protocol).set("cc", cc).set("ecn-echo", echo).start(Workload::WRITES);
+        lab.network.policer = Some(Bucket::policer(50.0));
+        lab.run_for(ms(1500));
+        expect!("{protocol} {cc} by {echo}", lab.measure(SECOND).goodput() / MARKING_MEGABITS, 0.7..1.3);
+        let counters = lab.counters();
+        assert_eq!(
+            (counters.cnps_received > 0, counters.becns_received > 0),
+            (echo == "cnp", echo == "becn")
+        );
+    }
+}
+
+#[test]
+fn a_bulk_qp_delays_a_ping_less_than_tcp_does() {
+    let p99 = |lab: Lab| {
+        let mut lab = lab.settled().start(Workload::Ping);
+        lab.measure(2 * SECOND);
+        let mut trips = lab.processes[lab.processes.len() - 2].intervals.clone();
+        trips.sort();
+        trips[trips.len() * 99 / 100]
+    };
+    let (beside_qp, beside_tcp) = (p99(one_link(0).start(Workload::WRITES)), p99(one_link(0).start_tcp()));
+    expect!("a ping's p99, against {beside_tcp:?}", beside_qp.div_duration_f64(beside_tcp), ..=0.5);
+}
+
+#[test]
+fn a_small_receive_buffer_is_not_overrun() {
+    let mut lab = Lab::direct(0);
+    lab.settings.platform.receive_capacity = Some(208 << 10);
+    let mut lab = lab.start(Workload::WRITES);
+    lab.processes[1].stall = Some((us(1500), ms(5)));
+    let measured = lab.measure(ms(200));
+    expect!("capped buffers, retransmitted", measured.retransmitted_share(), ..0.01);
+    expect!("capped buffers, Mbit/s", measured.goodput(), 5000.0..);
+}
+
+#[test]
+fn slow_packet_signals_alone_move_traffic_off_a_delayed_path() {
+    // Fixed weights and a fixed window leave the signals as the only thing that can.
+    let delayed_share = |threshold| {
+        let lab = four_links(0).set("path-weights", "1").set("cc", "none:rate=1Gbps");
+        let mut lab = lab.set("slow-packet-threshold", threshold).start(Workload::WRITES);
+        lab.network.routes[0].extra_delay = ms(5);
+        lab.settled().measure(SECOND).route_shares[0]
+    };
+    let (with, without) = (delayed_share("64"), delayed_share("0"));
+    expect!("the delayed path's share without signals", without, 0.1..);
+    expect!("and with them, against that", with / without, ..0.2);
+}
+
+#[test]
+fn weighted_round_robin_keeps_its_weights() {
+    for (text, weights) in [("4,2,1,1", [4.0, 2.0, 1.0, 1.0]), ("1", [1.0; 4])] {
+        let mut lab = one_link(0).set("paths", "4").set("path-weights", text).start(Workload::WRITES);
+        let sent = lab.measure(SECOND).sent as f64;
+        for (path, weight) in lab.processes[0].qp.congestion(lab.now).paths.iter().zip(weights) {
+            let due = weight / weights.iter().sum::<f64>();
+            expect!(
+                "weights {text}, a path's share of its due",
+                path.packets_sent as f64 / sent / due,
+                0.98..1.02
+            );
+        }
+    }
+}
+
+#[test]
+fn connection_mode_holds_one_rate_under_spraying() {
+    let sprayed = |mode| {
+        let mut lab = four_links(0).set("path-mode", mode).start(Workload::WRITES);
+        lab.network.sprays = true;
+        lab.network.routes.iter_mut().zip(0..).for_each(|(route, index)| route.extra_delay = us(100 * index));
+        let measured = lab.measure(SECOND);
+        (measured, lab)
+    };
+    let (measured, mut lab) = sprayed("connection");
+    let needless = measured.retransmitted.saturating_sub(measured.dropped);
+    expect!("sprayed, resent needlessly", needless as f64 / measured.sent as f64, ..0.01);
+    for _ in 0..5 {
+        expect!("sprayed, of four links", lab.measure(ms(100)).goodput() / 2000.0, 0.85..);
+    }
+    assert!(lab.processes[0].qp.congestion(lab.now).paths.iter().all(|path| path.window.is_none()));
+    let (by_path, _) = sprayed("per-path");
+    expect!(
+        "the same by path, resent needlessly",
+        by_path.retransmitted.saturating_sub(by_path.dropped),
+        needless + 1..
+    );
+}
