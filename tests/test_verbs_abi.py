@@ -1,0 +1,113 @@
+"""The C ABI, driven by the C programs in tests/verbs, which are built against rdma-core's own headers."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import REPOSITORY, need, need_programs
+from support.placements import CLEAN, LOSSY
+
+SOURCES = REPOSITORY / "tests/verbs"
+VALGRIND = [
+    *("valgrind", "-q", "--error-exitcode=99", "--fair-sched=yes"),
+    *("--leak-check=full", "--show-leak-kinds=definite", "--errors-for-leak-kinds=definite"),
+]
+EXPLAINED = {
+    "a_transition_lacks_an_attribute": "IBV_QP_ACCESS_FLAGS",
+    "a_write_passes_its_bound": "rkey",
+}
+NEEDS_A_LINK = "the_port_follows_the_link"
+ORDERING = ["last_byte", "flag_write", "empty_write_with_immediate"]
+
+
+def cases_in(*files):
+    return [
+        name for file in files for name in re.findall(r"^CASE\((\w+)\)", (SOURCES / file).read_text(), re.M)
+    ]
+
+
+ONE_PROCESS = [case for case in cases_in("device.c", "memory.c", "queues.c") if case != NEEDS_A_LINK]
+
+
+@pytest.fixture(scope="module")
+def cases(veroce):
+    need_programs("cc")
+    need(Path("/usr/include/infiniband/verbs.h").exists(), "libibverbs-dev")
+    program = veroce.with_name("verbs-cases")
+    sources = sorted(SOURCES.glob("*.c"))
+    subprocess.run(["cc", "-O1", "-g", "-pthread", *sources, "-o", program, "-libverbs"], check=True)
+    return program
+
+
+def run_both(placement, *words):
+    for name in ("there", "back"):
+        os.mkfifo(placement.client.directory / name)
+        os.chmod(placement.client.directory / name, 0o666)
+    second = placement.start(placement.server, *words, "second")
+    first = placement.start(placement.client, *words, "first").wait(check=False)
+    assert first.returncode == 0, f"{first}\n{second.kill()}"
+    assert first.stderr + second.wait().stderr == ""
+
+
+@pytest.mark.parametrize("case", ONE_PROCESS)
+def test_case_is_clean_under_valgrind(host, cases, case):
+    need_programs("valgrind")
+    # A forked child has lost its parent's threads, and so whatever they held.
+    leaks = ["--leak-check=no"] if "fork" in case else []
+    host.run("veroce", "run", "--", *VALGRIND, *leaks, cases, case)
+
+
+@pytest.mark.parametrize("case", ["threads_share_a_qp", "a_forked_child_opens_its_own_device"])
+def test_case_at_full_speed(host, cases, case):
+    assert host.run("veroce", "run", "--", cases, case).stderr == ""
+
+
+@pytest.mark.parametrize("placement", ["two-hosts"], indirect=True)
+def test_transfers_are_clean_under_valgrind(placement, cases):
+    need_programs("valgrind")
+    run_both(placement, *VALGRIND, cases, "rc_sizes")
+
+
+@pytest.mark.parametrize(
+    ("placement", "case"),
+    [(where, case) for where in CLEAN for case in cases_in("transfers.c")]
+    + [(where, case) for where in LOSSY for case in ["rc_sizes", *ORDERING]],
+    indirect=["placement"],
+)
+def test_transfers(placement, cases, case):
+    run_both(placement, cases, case)
+
+
+def test_port_events_follow_the_link(host, cases):
+    watcher = host.start("veroce", "run", "--", cases, NEEDS_A_LINK)
+    watcher.wait_for_output("active\n")
+    host.run("ip", "link", "set", "stub", "down", root=True)
+    watcher.wait_for_output("down\n")
+    host.run("ip", "link", "set", "stub", "up", root=True)
+    assert watcher.wait().stdout == "active\ndown\nactive\n"
+
+
+@pytest.mark.parametrize("case", EXPLAINED)
+def test_a_failure_is_explained_once(host, cases, case):
+    assert host.run("veroce", "run", "--", cases, case).stderr.count(EXPLAINED[case]) == 1
+    assert host.run("veroce", "run", "--", cases, case, env={"VEROCE_QUIET": "1"}).stderr == ""
+
+
+@pytest.mark.parametrize("case", ["reported_limits_hold_exactly", "what_is_left_out_says_so"])
+def test_probing_is_met_with_silence(host, cases, case):
+    assert host.run("veroce", "run", "--", cases, case).stderr == ""
+
+
+@pytest.mark.parametrize("name", ["libibverbs.so.1", "librdmacm.so.1"])
+def test_every_symbol_of_rdma_core_is_exported_with_its_version(local, name):
+    def exports(library):
+        return set(re.findall(r" (\w+@@\S+)", local.run("nm", "-D", "--defined-only", library).stdout))
+
+    need_programs("nm")
+    theirs = next(Path("/usr/lib").glob(f"*-linux-gnu/{name}"), None)
+    need(theirs, f"rdma-core's {name}")
+    local.run("veroce", "env", "--library-dir", "lib")
+    assert len(exports(theirs)) > 60
+    assert exports(theirs) - exports(f"lib/{name}") == set()
