@@ -28,7 +28,7 @@ const PHYSICAL_DISABLED: u8 = 3;
 const PHYSICAL_LINK_UP: u8 = 5;
 
 fn check(port: impl Into<u32>) -> Result<()> {
-    if port.into() == PORT.into() { Ok(()) } else { Err(Errno::INVALID) }
+    if port.into() == u32::from(PORT) { Ok(()) } else { Err(Errno::INVALID) }
 }
 
 impl Context {
