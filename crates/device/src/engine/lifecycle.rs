@@ -67,6 +67,11 @@ impl Engine {
         qp.modify(now, &changes, &mut host)?;
         if qp.state() == QpState::Reset {
             (entry.failure, entry.ids, entry.icrc_failures) = (None, IdTrust::default(), 0);
+            // As on cards: a program that reuses the QP must not meet the flushes of its former life.
+            let Attachments { user, send_cq, receive_cq, .. } = entry.attached;
+            for cq in [send_cq, receive_cq] {
+                self.resources.cqs.all[cq].entries.retain(|completion| completion.qpn != user.qpn);
+            }
         }
         self.settle(key);
         self.qps.make_ready(key);
