@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
@@ -17,8 +17,11 @@ use crate::{Device, Error, limits};
 const HANDFUL: usize = 32;
 /// After this many polls with nothing to do, each gives up the core: there may be more pollers than cores.
 const POLLS_BEFORE_YIELDING: u32 = 64;
-/// How long `wait` polls before it sleeps. It covers a round trip between two hosts on one switch.
-const SPIN: Duration = Duration::from_micros(60);
+/// How long `wait` polls before it sleeps, where completions have been slow.
+const SHORT_SPIN: Duration = Duration::from_micros(60);
+/// The same where the last one came within this time. Waking takes longer than the short spin, so with that
+/// alone, two ends that once slept would keep each other sleeping.
+const LONG_SPIN: Duration = Duration::from_millis(1);
 
 /// Which completion an armed queue announces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,6 +63,8 @@ pub struct CompletionQueue(Arc<Queue>);
 struct Queue {
     device: Device,
     key: usize,
+    /// The last completion that was waited for came within the long spin.
+    was_prompt: AtomicBool,
 }
 
 fn check_depth(depth: u32) -> Result<(), Error> {
@@ -98,7 +103,11 @@ impl Device {
             armed: None,
             sleepers: 0,
         };
-        Ok(CompletionQueue(Arc::new(Queue { device: self.clone(), key: all.insert(cq) })))
+        Ok(CompletionQueue(Arc::new(Queue {
+            device: self.clone(),
+            key: all.insert(cq),
+            was_prompt: AtomicBool::new(true),
+        })))
     }
 }
 
@@ -145,18 +154,25 @@ impl CompletionQueue {
     pub fn wait(&self, timeout: Duration) -> Result<Completion, Error> {
         let device = &self.0.device;
         let start = device.now();
-        let (mut next, mut spin_until) = (None, start + SPIN);
+        let spin = if self.0.was_prompt.load(Relaxed) { LONG_SPIN } else { SHORT_SPIN };
+        let (mut next, mut now, mut spin_until) = (None, start, start + spin);
         loop {
             self.poll(1, |completion| next = Some(completion))?;
             if let Some(completion) = next {
+                if now > start {
+                    self.0.was_prompt.store(now.max(completion.time) - start < LONG_SPIN, Relaxed);
+                }
                 return Ok(completion);
             }
-            let now = device.now();
-            let left = timeout.checked_sub(now - start).ok_or(Error::Timeout(timeout))?;
+            now = device.now();
+            let Some(left) = timeout.checked_sub(now - start) else {
+                self.0.was_prompt.fetch_and(timeout < LONG_SPIN, Relaxed);
+                return Err(Error::Timeout(timeout));
+            };
             let mut engine = device.lock()?;
             if engine.state().idle_polls == 0 {
                 // Traffic is moving, and moves fastest on this thread.
-                spin_until = now + SPIN;
+                spin_until = spin_until.max(now + SHORT_SPIN);
             } else if now >= spin_until {
                 engine.hand_over();
                 let cqs = &mut engine.resources.cqs;

@@ -85,7 +85,7 @@ macro_rules! keys {
 static KEYS: &[Key] = keys! {
     "protocol" "NAME", live: false, "The protocol of reliable connections: veroce, rocev2 or rocev1",
         protocol = |text| word(text, PROTOCOLS), |value| spelling(value, PROTOCOLS);
-    "device" "NAME", live: false, "The device, network interface or address to use",
+    "device" "NAMES", live: false, "The devices, network interfaces or addresses to use, separated by commas",
         device = |text| optional(text, |text| Ok(text.to_owned())), or_none;
     "paths" "N", live: true, "The UDP source ports that each veRoCE QP spreads its packets over",
         paths = |text| number(text, 1..=Settings::MAX_PATHS), u16::to_string;

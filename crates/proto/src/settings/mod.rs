@@ -23,7 +23,7 @@ use crate::units::Rate;
 pub struct Settings {
     /// What RC QPs speak, unless connection management agrees on less.
     pub protocol: Protocol,
-    /// The device, network interface or address to use. With none, every interface is a device.
+    /// The devices, interfaces or addresses to use, separated by commas. With none, every interface is a device.
     pub device: Option<String>,
     /// How packets reach the network.
     pub datapath: Datapath,
