@@ -5,8 +5,7 @@
 //! function's manual page: pointers are valid, and an object is not used once it is destroyed.
 
 #![allow(unsafe_code)]
-// Until the device arrives.
-#![allow(dead_code, unused_imports)]
+#![allow(dead_code)]
 
 #[cfg(not(all(
     target_os = "linux",

@@ -19,7 +19,7 @@ export!("IBVERBS_1.1": ibv_create_ah, ibv_destroy_ah, ibv_init_ah_from_wc, ibv_c
 
 const FLOW_LABEL: u32 = 0xf_ffff;
 /// What we report. Packets leave with the host's own hop limit, since programs pass 1 even across routers.
-const HOP_LIMIT: u8 = 64;
+pub const HOP_LIMIT: u8 = 64;
 /// A completion's `sl` when its datagram came over IPv4, as mlx5 cards have it and UCX expects.
 pub const SL_OVER_IPV4: u8 = 2;
 

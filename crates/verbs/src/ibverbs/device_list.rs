@@ -66,7 +66,7 @@ pub struct Known {
 unsafe impl Sync for Known {}
 
 impl Known {
-    fn of(listed: &Listed) -> &'static Self {
+    pub fn of(listed: &Listed) -> &'static Self {
         static KNOWN: Mutex<Vec<&Known>> = Mutex::new(Vec::new());
         let name = listed.interface.name();
         let c = ibv_device {

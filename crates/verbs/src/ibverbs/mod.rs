@@ -19,11 +19,14 @@ mod qp_attributes;
 mod qp_ex;
 mod srq;
 
+pub use address::{HOP_LIMIT, vector_of};
 pub use context::{Context, ibv_open_device};
 pub use cq::{ibv_create_cq, ibv_destroy_cq};
-pub use device_list::{Listed, ibv_free_device_list, ibv_get_device_list, list_devices};
+pub use device_list::{Known, Listed, list_devices};
 pub use domain::ibv_alloc_pd;
 pub use events::{ibv_create_comp_channel, ibv_destroy_comp_channel};
-pub use qp::{Qp, create_qp_ex, ibv_create_qp, ibv_destroy_qp};
+pub use object::lock;
+pub use port::PORT;
+pub use qp::{Qp, create_qp_ex, ibv_destroy_qp};
 pub use qp_attributes::ibv_modify_qp;
 pub use srq::{ibv_create_srq, ibv_destroy_srq};

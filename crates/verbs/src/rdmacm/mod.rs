@@ -1,1 +1,54 @@
-//! librdmacm: the `rdma_*` functions.
+//! librdmacm on the device's connection manager.
+//!
+//! What the kernel does for rdma-core happens here: ports, routes, and a queue of events for each channel.
+
+mod abi;
+mod adapter;
+mod addrinfo;
+mod channel;
+mod connect;
+mod endpoint;
+mod event;
+mod id;
+mod queues;
+mod route;
+mod sockaddr;
+mod transitions;
+
+use self::adapter::{rdma_free_devices, rdma_get_devices};
+use self::addrinfo::{rdma_freeaddrinfo, rdma_getaddrinfo};
+use self::channel::{rdma_create_event_channel, rdma_destroy_event_channel};
+use self::connect::*;
+use self::endpoint::{rdma_create_ep, rdma_destroy_ep, rdma_get_request};
+use self::event::{rdma_ack_cm_event, rdma_event_str, rdma_get_cm_event};
+use self::id::{rdma_create_id, rdma_destroy_id, rdma_migrate_id, rdma_set_option};
+use self::queues::*;
+use self::route::*;
+use self::transitions::rdma_init_qp_attr;
+use crate::errno::unsupported_minus_one as absent;
+use crate::export::export;
+
+export!("RDMACM_1.0":
+    rdma_accept, rdma_ack_cm_event, rdma_bind_addr, rdma_connect, rdma_create_ep, rdma_create_event_channel,
+    rdma_create_id, rdma_create_qp, rdma_create_qp_ex, rdma_create_srq, rdma_create_srq_ex, rdma_destroy_ep,
+    rdma_destroy_event_channel, rdma_destroy_id, rdma_destroy_qp, rdma_destroy_srq, rdma_disconnect,
+    rdma_event_str, rdma_free_devices, rdma_freeaddrinfo, rdma_get_cm_event, rdma_get_devices,
+    rdma_get_dst_port, rdma_get_request, rdma_get_src_port, rdma_getaddrinfo, rdma_listen, rdma_migrate_id,
+    rdma_notify, rdma_reject, rdma_resolve_addr, rdma_resolve_route, rdma_set_option,
+);
+export!("RDMACM_1.2": rdma_establish, rdma_init_qp_attr);
+export!("RDMACM_1.3": rdma_get_remote_ece, rdma_reject_ece, rdma_set_local_ece = absent);
+
+// Multicast.
+export!("RDMACM_1.0": rdma_join_multicast = absent, rdma_leave_multicast = absent);
+export!("RDMACM_1.1": rdma_join_multicast_ex = absent);
+
+// Rsockets.
+export!("RDMACM_1.0":
+    raccept = absent, rbind = absent, rclose = absent, rconnect = absent, rfcntl = absent,
+    rgetpeername = absent, rgetsockname = absent, rgetsockopt = absent, riomap = absent, riounmap = absent,
+    riowrite = absent, rlisten = absent, rpoll = absent, rread = absent, rreadv = absent, rrecv = absent,
+    rrecvfrom = absent, rrecvmsg = absent, rselect = absent, rsend = absent, rsendmsg = absent,
+    rsendto = absent, rsetsockopt = absent, rshutdown = absent, rsocket = absent, rwrite = absent,
+    rwritev = absent,
+);

@@ -1,0 +1,102 @@
+//! Event channels: a queue of notices, and a descriptor that is readable while it holds any.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ffi::c_int;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::{FromRawFd, RawFd};
+use std::sync::{Arc, Mutex};
+
+use veroce_device::cm::{Event, Request};
+
+use super::abi::rdma_event_channel;
+use super::id::{Hold, Id};
+use crate::errno::{Errno, Result, or_null};
+use crate::ibverbs::lock;
+
+/// What happened to an id, before the program takes it as an event.
+pub enum Notice {
+    /// The result of a step that needs no peer: an event type and a status.
+    Local(u32, c_int),
+    /// A request for the listener's port of that index.
+    Request(usize, Request),
+    Peer(Event),
+}
+
+/// The channels that the program has made and not destroyed, by their C address.
+static OPEN: Mutex<BTreeMap<usize, Arc<Channel>>> = Mutex::new(BTreeMap::new());
+
+pub struct Channel {
+    c: rdma_event_channel,
+    queue: Mutex<VecDeque<(Arc<Id>, Notice)>>,
+    /// Counts above zero while the queue is not empty.
+    ready: File,
+}
+
+impl Channel {
+    pub fn new() -> Result<Arc<Self>> {
+        // SAFETY: a descriptor that the call has just made is ours alone.
+        let (fd, ready) = unsafe {
+            match libc::eventfd(0, libc::EFD_CLOEXEC) {
+                -1 => return Err(Errno::last()),
+                fd => (fd, File::from_raw_fd(fd)),
+            }
+        };
+        let channel = Arc::new(Self { c: rdma_event_channel { fd }, queue: Mutex::default(), ready });
+        lock(&OPEN).insert(channel.as_ptr() as usize, channel.clone());
+        Ok(channel)
+    }
+
+    pub fn find(channel: *mut rdma_event_channel) -> Option<Arc<Self>> {
+        lock(&OPEN).get(&(channel as usize)).cloned()
+    }
+
+    pub fn as_ptr(&self) -> *mut rdma_event_channel {
+        (&raw const self.c).cast_mut()
+    }
+
+    pub fn push(&self, id: Arc<Id>, notice: Notice) {
+        let mut queue = lock(&self.queue);
+        queue.push_back((id, notice));
+        // This fails only if the program closed our descriptor.
+        let _ = (&self.ready).write(&1u64.to_ne_bytes());
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.c.fd
+    }
+
+    /// The hold is taken under the lock, so that whoever destroys the id sees the notice or the hold.
+    pub fn pop(&self) -> Option<(Hold, Notice)> {
+        self.change(|queue| queue.pop_front().map(|(id, notice)| (Hold::new(id), notice)))
+    }
+
+    /// Takes out an id's notices, in order.
+    pub fn take(&self, id: &Arc<Id>) -> Vec<Notice> {
+        self.change(|queue| {
+            let (taken, kept) =
+                queue.drain(..).partition::<VecDeque<_>, _>(|(other, _)| Arc::ptr_eq(other, id));
+            *queue = kept;
+            taken.into_iter().map(|(_, notice)| notice).collect()
+        })
+    }
+
+    fn change<T>(&self, shorten: impl FnOnce(&mut VecDeque<(Arc<Id>, Notice)>) -> T) -> T {
+        let mut queue = lock(&self.queue);
+        let was_empty = queue.is_empty();
+        let result = shorten(&mut queue);
+        if queue.is_empty() && !was_empty {
+            let _ = (&self.ready).read(&mut [0; 8]);
+        }
+        result
+    }
+}
+
+pub extern "C" fn rdma_create_event_channel() -> *mut rdma_event_channel {
+    or_null(|| Ok(Channel::new()?.as_ptr()))
+}
+
+/// A thread that is waiting on the channel goes on waiting, as it does in the kernel.
+pub extern "C" fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
+    lock(&OPEN).remove(&(channel as usize));
+}

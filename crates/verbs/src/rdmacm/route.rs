@@ -1,0 +1,253 @@
+//! Gives an id its addresses and its device: binding, listening and resolving.
+
+use std::ffi::c_int;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+
+use veroce_device::cm::{self, Port, Route};
+use veroce_device::{Error, Mtu};
+use veroce_wire::{DEFAULT_PKEY, Service};
+
+use super::abi::*;
+use super::adapter::Adapter;
+use super::channel::Notice;
+use super::id::{Id, Phase, State};
+use super::sockaddr;
+use crate::errno::{Errno, Result, or_minus_one};
+use crate::ibverbs::{HOP_LIMIT, PORT};
+
+/// In a path record: the value is exact, and not a bound.
+const EXACTLY: u8 = 2;
+/// How often a free port of one device may turn out to be taken on another.
+const PORT_TRIES: usize = 16;
+
+impl Id {
+    fn attach(&self, state: &mut State, adapter: &'static Adapter, address: IpAddr) {
+        state.adapter = Some(adapter);
+        self.set_fields(|c| {
+            (c.verbs, c.port_num) = (adapter.context, PORT);
+            (c.route.gids.sgid, c.route.gids.pkey) = (address.into(), DEFAULT_PKEY);
+            if c.pd.is_null() {
+                c.pd = adapter.pd;
+            }
+        });
+    }
+
+    fn set_local(&self, state: &mut State, local: SocketAddr) {
+        state.local = Some(local);
+        self.set_fields(|c| sockaddr::write(local, &mut c.route.source));
+    }
+
+    pub fn set_route(&self, state: &mut State, adapter: &'static Adapter, route: Route) {
+        self.attach(state, adapter, route.local.ip());
+        self.set_local(state, route.local);
+        state.route = Some(route);
+        self.set_fields(|c| {
+            sockaddr::write(route.remote, &mut c.route.destination);
+            c.route.gids.dgid = route.remote.ip().into();
+        });
+    }
+
+    pub fn set_path(&self, state: &mut State, mtu: Mtu) {
+        let gids = self.fields().route.gids;
+        *state.path = ibv_sa_path_rec {
+            dgid: gids.dgid,
+            sgid: gids.sgid,
+            hop_limit: HOP_LIMIT,
+            traffic_class: state.options.tos.unwrap_or(0),
+            reversible: 1,
+            numb_path: 1,
+            pkey: DEFAULT_PKEY,
+            mtu_selector: EXACTLY,
+            mtu: mtu.code(),
+            ..ibv_sa_path_rec::default()
+        };
+        self.set_fields(|c| (c.route.path_rec, c.route.num_paths) = (&raw mut *state.path, 1));
+    }
+
+    pub fn bind(&self, address: SocketAddr) -> Result<()> {
+        let state = &mut *self.state();
+        if state.phase != Phase::New {
+            return Err(Errno::INVALID);
+        }
+        let address = canonical(address);
+        if !address.ip().is_unspecified() {
+            let ip = Adapter::stand_in(address.ip())?;
+            self.attach(state, Adapter::with_address(with_ip(address, ip))?, ip);
+        }
+        // Ids that reuse an address may share its port until one of them listens.
+        if state.options.reuse_address && address.port() != 0 {
+            self.set_local(state, address);
+        } else {
+            self.reserve(state, address)?;
+        }
+        state.phase = Phase::Bound;
+        Ok(())
+    }
+
+    /// Takes the port on every device and in every family that `address` covers.
+    fn reserve(&self, state: &mut State, mut address: SocketAddr) -> Result<()> {
+        let mut places = Vec::new();
+        if address.ip().is_unspecified() {
+            for adapter in Adapter::all()? {
+                places.push((adapter, address.ip()));
+                if address.is_ipv6() && !state.options.ipv6_only {
+                    places.push((adapter, Ipv4Addr::UNSPECIFIED.into()));
+                }
+            }
+        } else {
+            let ip = Adapter::stand_in(address.ip())?;
+            places.push((Adapter::with_address(with_ip(address, ip))?, ip));
+        }
+        let attempt = || {
+            let mut number = address.port();
+            let take = |&(adapter, ip): &(&'static Adapter, IpAddr)| {
+                let port = Port::bind(&adapter.device, self.space(), SocketAddr::new(ip, number))?;
+                number = port.address().port();
+                Ok((adapter, port))
+            };
+            places.iter().map(take).collect::<std::result::Result<Vec<_>, Error>>()
+        };
+        let retries = if address.port() == 0 { PORT_TRIES } else { 0 };
+        state.ports = (0..retries).fold(attempt(), |ports, _| ports.or_else(|_| attempt()))?;
+        address.set_port(state.ports.first().ok_or(Errno(libc::ENODEV))?.1.address().port());
+        self.set_local(state, address);
+        Ok(())
+    }
+
+    fn listen(self: &Arc<Self>) -> Result<()> {
+        if self.state().phase == Phase::New {
+            self.bind((Ipv4Addr::UNSPECIFIED, 0).into())?;
+        }
+        let state = &mut *self.state();
+        let (Phase::Bound, Some(local)) = (state.phase, state.local) else { return Err(Errno::INVALID) };
+        if state.ports.is_empty() {
+            self.reserve(state, local)?;
+        }
+        for (index, (_, port)) in state.ports.iter().enumerate() {
+            let id = self.clone();
+            let service = if self.is_datagram() { Service::Ud } else { Service::Rc };
+            port.listen(service, move |request| id.notify(Notice::Request(index, request)))?;
+        }
+        state.phase = Phase::Listening;
+        Ok(())
+    }
+
+    pub fn resolve_address(self: &Arc<Self>, source: Option<SocketAddr>, remote: SocketAddr) -> Result<()> {
+        let source = source.or(self.state().local).map(canonical);
+        if source.is_some_and(|source| source.is_ipv4() != canonical(remote).is_ipv4()) {
+            return Err(Errno::INVALID);
+        }
+        // An active side's port only informs the peer, so one that we choose needs no reservation.
+        if let Some(source) = source.filter(|source| source.port() != 0 && self.state().phase == Phase::New) {
+            self.bind(source)?;
+        }
+        let mut state = self.state();
+        if !matches!(state.phase, Phase::New | Phase::Bound) {
+            return Err(Errno::INVALID);
+        }
+        let notice = match self.find_route(state.local.or(source), canonical(remote)) {
+            Ok((adapter, route)) => {
+                self.set_route(&mut state, adapter, route);
+                state.phase = Phase::AddressResolved;
+                Notice::Local(RDMA_CM_EVENT_ADDR_RESOLVED, 0)
+            }
+            Err(Errno(errno)) => Notice::Local(RDMA_CM_EVENT_ADDR_ERROR, -errno),
+        };
+        drop(state);
+        self.notify(notice);
+        self.complete()
+    }
+
+    fn find_route(
+        &self,
+        source: Option<SocketAddr>,
+        mut remote: SocketAddr,
+    ) -> Result<(&'static Adapter, Route)> {
+        let bound = source.filter(|source| !source.ip().is_unspecified());
+        if remote.ip().is_unspecified() {
+            let loopback =
+                if remote.is_ipv4() { IpAddr::from(Ipv4Addr::LOCALHOST) } else { Ipv6Addr::LOCALHOST.into() };
+            remote.set_ip(bound.map_or(loopback, |bound| bound.ip()));
+        }
+        remote.set_ip(Adapter::stand_in(remote.ip())?);
+        let mut local = cm::source_for(remote)?;
+        if let Some(bound) = bound {
+            local = with_ip(with_port(bound, local.port()), Adapter::stand_in(bound.ip())?);
+        } else if Adapter::with_address(local).err() == Some(Errno(libc::EADDRNOTAVAIL)) {
+            // The settings leave out the address that the routing table prefers.
+            local.set_ip(Adapter::address_like(local.ip())?);
+        }
+        if let Some(source) = source.filter(|source| source.port() != 0) {
+            local.set_port(source.port());
+        }
+        Ok((Adapter::with_address(local)?, Route { space: self.space(), local, remote }))
+    }
+
+    pub fn resolve_route(self: &Arc<Self>) -> Result<()> {
+        let mut state = self.state();
+        let (Phase::AddressResolved, Some(adapter)) = (state.phase, state.adapter) else {
+            return Err(Errno::INVALID);
+        };
+        self.set_path(&mut state, adapter.device.active_mtu());
+        state.phase = Phase::RouteResolved;
+        drop(state);
+        self.notify(Notice::Local(RDMA_CM_EVENT_ROUTE_RESOLVED, 0));
+        self.complete()
+    }
+}
+
+/// `::ffff:a.b.c.d` is an IPv4 address.
+fn canonical(address: SocketAddr) -> SocketAddr {
+    with_ip(address, address.ip().to_canonical())
+}
+
+fn with_ip(mut address: SocketAddr, ip: IpAddr) -> SocketAddr {
+    address.set_ip(ip);
+    address
+}
+
+fn with_port(mut address: SocketAddr, port: u16) -> SocketAddr {
+    address.set_port(port);
+    address
+}
+
+pub unsafe extern "C" fn rdma_bind_addr(id: *mut rdma_cm_id, address: *const libc::sockaddr) -> c_int {
+    // SAFETY: the verbs contract.
+    or_minus_one(|| unsafe { Id::of(id)?.bind(sockaddr::read(address)?.ok_or(Errno::INVALID)?) })
+}
+
+/// Every listener has the same backlog, which is the most that Linux allows.
+pub unsafe extern "C" fn rdma_listen(id: *mut rdma_cm_id, _backlog: c_int) -> c_int {
+    // SAFETY: the verbs contract.
+    or_minus_one(|| unsafe { Id::of(id) }?.listen())
+}
+
+/// Resolving asks only the kernel's routing table, so it needs no timeout.
+pub unsafe extern "C" fn rdma_resolve_addr(
+    id: *mut rdma_cm_id,
+    source: *const libc::sockaddr,
+    destination: *const libc::sockaddr,
+    _timeout_ms: c_int,
+) -> c_int {
+    // SAFETY: the verbs contract.
+    or_minus_one(|| unsafe {
+        Id::of(id)?
+            .resolve_address(sockaddr::read(source)?, sockaddr::read(destination)?.ok_or(Errno::INVALID)?)
+    })
+}
+
+pub unsafe extern "C" fn rdma_resolve_route(id: *mut rdma_cm_id, _timeout_ms: c_int) -> c_int {
+    // SAFETY: the verbs contract.
+    or_minus_one(|| unsafe { Id::of(id) }?.resolve_route())
+}
+
+pub unsafe extern "C" fn rdma_get_src_port(id: *mut rdma_cm_id) -> u16 {
+    // SAFETY: the verbs contract.
+    unsafe { Id::of(id) }.ok().and_then(|id| id.state().local).map_or(0, |local| local.port().to_be())
+}
+
+pub unsafe extern "C" fn rdma_get_dst_port(id: *mut rdma_cm_id) -> u16 {
+    // SAFETY: the verbs contract.
+    unsafe { Id::of(id) }.ok().and_then(|id| id.state().route).map_or(0, |route| route.remote.port().to_be())
+}
