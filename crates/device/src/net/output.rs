@@ -77,3 +77,64 @@ impl Output {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::BorrowedFd;
+    use std::sync::mpsc::{Sender, channel};
+
+    use veroce_wire::icrc::Icrc;
+    use veroce_wire::{Envelope, Qpn};
+
+    use super::*;
+    use crate::net::share::Group;
+    use crate::net::{Diagnosis, Inbox, Interface, NetError};
+
+    /// Refuses batches, as older kernels do on a link without checksum offload. It reports for each
+    /// send whether the ICRC was right for ID 0, or `None` for a batch.
+    struct NoOffload(Sender<Option<bool>>);
+
+    impl Datapath for NoOffload {
+        fn listen(&mut self, _: &Interface, _: &Group) -> Result<(), NetError> {
+            Ok(())
+        }
+        fn socket(&self, _: usize) -> Option<BorrowedFd<'_>> {
+            None
+        }
+        fn receive(&mut self, _: usize, _: usize, _: &mut Inbox) -> usize {
+            0
+        }
+        fn overruns(&self) -> u64 {
+            0
+        }
+        fn prepare(&mut self, _: Instant, _: &mut Envelope) -> io::Result<()> {
+            Ok(())
+        }
+        fn takes_batches(&self) -> bool {
+            true
+        }
+        fn send(&mut self, _: Instant, envelope: &Envelope, packets: &[u8], len: usize) -> io::Result<()> {
+            let verdict = (packets.len() <= len).then(|| Icrc::new(envelope, len).check(0, packets));
+            self.0.send(verdict).unwrap();
+            verdict.map(drop).ok_or(io::Error::from_raw_os_error(libc::EIO))
+        }
+        fn diagnose(&mut self, _: Instant, _: &Envelope) -> Option<Diagnosis> {
+            None
+        }
+    }
+
+    #[test]
+    fn a_refused_batch_is_sealed_again_and_sent_singly_and_no_other_is_tried() {
+        let (sender, sends) = channel();
+        let (mut output, mut batch) = (Output::new(Box::new(NoOffload(sender)), None, 1), Batch::new());
+        let envelope = batch.envelope;
+        for _ in 0..2 {
+            batch.push(&envelope, Qpn::new(2), 64);
+            batch.damage_last(100);
+            batch.push(&envelope, Qpn::new(2), 64);
+            output.send(Instant::ZERO, &mut batch);
+        }
+        assert!(sends.try_iter().eq([None, Some(false), Some(true), Some(false), Some(true)]));
+        assert_eq!((output.counters.packets_sent, output.counters.send_failures), (4, 0));
+    }
+}
