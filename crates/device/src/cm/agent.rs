@@ -8,7 +8,7 @@ use std::sync::Arc;
 use veroce_proto::cm::{Capabilities, Cm, Event};
 use veroce_proto::{Instant, MAX_READS, Settings};
 use veroce_wire::Service;
-use veroce_wire::cm::{CommId, PortSpace, ServiceId};
+use veroce_wire::cm::{CommId, Mad, Message, PortSpace, ServiceId};
 
 use super::{ConnectError, Request};
 use crate::engine::random;
@@ -25,6 +25,7 @@ struct Reservation {
     /// Processes claim a port for the whole device, so this one's addresses share the claim.
     claim: Arc<ServiceClaim>,
     on_request: Option<Callback<Request>>,
+    has_had_early_request: bool,
 }
 
 enum Owner {
@@ -54,6 +55,16 @@ impl Agent {
         let mut fallback = fastrand::Rng::with_seed(random()?.into());
         let cm = Cm::new(capabilities, move || random().unwrap_or_else(|_| fallback.u32(..)));
         Ok(Self { cm, ports: BTreeMap::new(), owners: HashMap::new() })
+    }
+
+    /// Whether this is the first request for a port that is bound and does not listen yet. Servers such as
+    /// qperf's announce their port before they listen, so that one is left for its sender to repeat.
+    pub fn is_early(&mut self, mad: &[u8]) -> bool {
+        let Ok(Mad { message: Message::Req(request), .. }) = Mad::parse(mad) else { return false };
+        let from = self.ports.range_mut((request.service_id, Ipv4Addr::UNSPECIFIED.into())..);
+        from.take_while(|(key, _)| key.0 == request.service_id).any(|(_, port)| {
+            port.on_request.is_none() && !std::mem::replace(&mut port.has_had_early_request, true)
+        })
     }
 
     /// Gives each event to its callback.
@@ -119,7 +130,8 @@ impl Agent {
             Err(NetError::ServiceInUse { .. }) => return Err(in_use()),
             claim => claim?,
         };
-        self.ports.insert((service, ip), Reservation { claim, on_request: None });
+        self.ports
+            .insert((service, ip), Reservation { claim, on_request: None, has_had_early_request: false });
         Ok(address)
     }
 

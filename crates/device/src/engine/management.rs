@@ -51,7 +51,9 @@ impl Engine {
 
     pub(super) fn receive_management(&mut self, envelope: &Envelope, packet: &Packet<'_>) {
         if packet.header.bth.opcode == datagram_opcode() && packet.header.deth.qkey == QKEY {
-            self.manage(|agent, now, _| agent.cm.receive(now, envelope, packet.payload));
+            if !self.agent.is_early(packet.payload) {
+                self.manage(|agent, now, _| agent.cm.receive(now, envelope, packet.payload));
+            }
         } else {
             self.counters.dropped_malformed += 1;
         }
