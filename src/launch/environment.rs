@@ -10,9 +10,11 @@ use anyhow::Context;
 use super::library::SONAME;
 
 /// Middleware passes over a device that it has never heard of. The user's own values are kept.
-const MIDDLEWARE_DEFAULTS: [(&str, &str); 6] = [
+const MIDDLEWARE_DEFAULTS: [(&str, &str); 7] = [
     // Without shared memory and TCP, which UCX would otherwise choose in veroce's place.
     ("UCX_TLS", "rc_verbs,ud_verbs,self"),
+    // UCX stripes over every device, and would try to reach other hosts through loopback's.
+    ("UCX_NET_DEVICES", "veroce0:1"),
     ("OMPI_MCA_pml", "ucx"),
     ("OMPI_MCA_osc", "ucx"),
     ("OMPI_MCA_opal_common_ucx_tls", "any"),
