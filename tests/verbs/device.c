@@ -34,6 +34,33 @@ CASE(every_gid_carries_traffic) {
     EQUAL(ibv_close_device(context), 0);
 }
 
+CASE(a_group_reaches_its_members_and_no_one_else) {
+    static const union ibv_gid groups[] = {
+        {.raw = {[10] = 0xff, 0xff, 239, 1, 2, 3}},
+        {.raw = {0xff, 0x05, [15] = 7}},
+    };
+    for (int gid_index = 0; gid_index < 2; gid_index++) {
+        struct end ends[3], *sender = ends;
+        for (int i = 0; i < 3; i++) {
+            ends[i] = open_end((struct shape){.type = IBV_QPT_UD, .gid_index = gid_index});
+            connect_to(&ends[i], (struct address){.gid = groups[gid_index], .qpn = 0xffffff});
+            EQUAL(i ? ibv_attach_mcast(ends[i].qp, &groups[gid_index], 0) : 0, 0);
+            post_receive(&ends[i], 0, GRH + 8);
+        }
+        for (int members = 2; members; members--) {
+            ping(sender, &ends[1]);
+            for (int i = 1; i <= members; i++)
+                EQUAL(complete(&ends[i], IBV_WC_SUCCESS).src_qp, sender->qp->qp_num);
+            for (int i = 0; i < 3; i++)
+                EQUAL(ibv_poll_cq(ends[i].cq, 1, &(struct ibv_wc){0}), 0);
+            EQUAL(ibv_detach_mcast(ends[members].qp, &groups[gid_index], 0), 0);
+            post_receive(&ends[2], 0, GRH + 8);
+        }
+        for (int i = 0; i < 3; i++)
+            close_end(&ends[i]);
+    }
+}
+
 CASE(reported_limits_hold_exactly) {
     struct end end = open_end((struct shape){0});
     struct ibv_device_attr most;
@@ -85,7 +112,6 @@ CASE(what_is_left_out_says_so) {
     REFUSED(ibv_reg_mr(end.pd, end.buffer, 8, IBV_ACCESS_ON_DEMAND), EOPNOTSUPP);
     REFUSED(ibv_reg_dmabuf_mr(end.pd, 0, 8, 0, 0, 0), EOPNOTSUPP);
     REFUSED(ibv_import_pd(end.context, end.pd->handle), EOPNOTSUPP);
-    EQUAL(ibv_attach_mcast(end.qp, &(union ibv_gid){.raw = {0xff}}, 0), EOPNOTSUPP);
     EQUAL(ibv_modify_qp(end.qp, &(struct ibv_qp_attr){0}, IBV_QP_ALT_PATH), EOPNOTSUPP);
     close_end(&end);
 }

@@ -14,6 +14,8 @@ pub const MAX_CQS: u32 = 65_536;
 pub const MAX_CQ_DEPTH: u32 = (1 << 22) - 1;
 /// The most shared receive queues.
 pub const MAX_SRQS: u32 = 32_768;
+/// The most multicast groups that one process has QPs attached to. Each takes a socket.
+pub const MAX_GROUPS: u32 = 256;
 /// The most protection domains.
 pub const MAX_DOMAINS: u32 = 65_536;
 /// The most memory regions, and also the most memory windows.

@@ -89,6 +89,8 @@ pub struct Qpn(u32);
 impl Qpn {
     /// The QP that takes connection management messages.
     pub const MANAGEMENT: Self = Self(1);
+    /// The destination of a datagram to a multicast group.
+    pub const MULTICAST: Self = Self(0xFF_FFFF);
 
     /// The low 24 bits of `value`.
     #[inline]

@@ -93,7 +93,7 @@ impl Device {
         self.lock().map_or(Mtu::MIN, |engine| engine.active_mtu(self.settings()))
     }
 
-    /// Checks that a route starts at this device and leads to one host.
+    /// Checks that a route starts at this device and leads to one host, or to a multicast group.
     pub fn check_route(&self, route: &Route) -> Result<(), Error> {
         self.lock()?.check_route(route)
     }

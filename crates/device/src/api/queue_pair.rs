@@ -154,6 +154,16 @@ impl QueuePair {
         self.lock().ok()?.qps.all[self.key].failure.clone()
     }
 
+    /// Has a UD QP also receive what is sent to an IP multicast group, at [`Qpn::MULTICAST`].
+    pub fn attach(&self, group: std::net::IpAddr) -> Result<(), Error> {
+        self.lock()?.attach(self.key, group.to_canonical())
+    }
+
+    /// Undoes [`attach`](Self::attach).
+    pub fn detach(&self, group: std::net::IpAddr) -> Result<(), Error> {
+        self.lock()?.detach(self.key, group.to_canonical())
+    }
+
     /// Chooses the tag that its events carry.
     pub fn set_tag(&self, tag: u64) -> Result<(), Error> {
         let reporter = &mut self.lock()?.qps.all[self.key].reporter;

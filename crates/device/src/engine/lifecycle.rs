@@ -43,6 +43,9 @@ impl Engine {
                 self.interface.netdev()
             )));
         }
+        if changes.route.is_some_and(|route| route.destination.is_multicast()) {
+            return Err(Error::invalid("a connection cannot lead to a multicast group; use a UD QP"));
+        }
         changes.route.iter().try_for_each(|route| self.check_route(route))?;
         if changes.protocol.is_some_and(|protocol| {
             (protocol == Protocol::RoceV1) != (self.settings.protocol == Protocol::RoceV1)
@@ -60,6 +63,11 @@ impl Engine {
             entry.qp.configure(Arc::new(settings));
         }
         changes.protocol = changes.protocol.filter(|_| entry.qp.spec().service == veroce_wire::Service::Rc);
+        // Packets that are waiting in a socket belong to the QP's old life, and its next may reuse their PSNs.
+        if changes.state == Some(QpState::Reset) {
+            const MOST_READS: usize = 16;
+            _ = (0..MOST_READS).any(|_| self.receive(now, true).packets == 0);
+        }
         // What was posted before the change goes out before it.
         self.flush_posts(now);
         let entry = &mut self.qps.all[key];
@@ -87,7 +95,10 @@ impl Engine {
                 self.interface.name()
             )));
         }
-        if route.destination.is_unspecified() || route.destination.is_multicast() {
+        if route.destination.is_multicast() {
+            self.check_multicast()?;
+        }
+        if route.destination.is_unspecified() {
             return Err(Error::invalid(format!(
                 "{} is not the address of one host; give the peer's GID",
                 route.destination
@@ -99,6 +110,7 @@ impl Engine {
     pub(crate) fn destroy_qp(&mut self, key: usize) {
         let now = self.clock.now();
         self.flush_posts(now);
+        self.detach_from(key, |_| true);
         let mut entry = self.qps.remove(key);
         let (qp, mut host) = entry.split(now, &mut self.resources);
         _ = qp.modify(now, &QpAttributes::to(QpState::Reset), &mut host);

@@ -8,12 +8,14 @@ mod ipv4_id;
 mod keys;
 mod lifecycle;
 mod management;
+mod multicast;
 mod qps;
 mod queues;
 mod receive;
 mod transmit;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -79,6 +81,8 @@ pub(crate) struct Engine {
     pub domains: usize,
     /// Each handle's events, for those of the port.
     pub handles: Vec<Weak<Mailbox<Event>>>,
+    /// The QPs attached to each multicast group.
+    groups: HashMap<IpAddr, Vec<usize>>,
     inbox: Inbox,
     agent: Agent,
     management_psn: Psn,
@@ -113,6 +117,7 @@ impl Engine {
             departed: Counters::default(),
             domains: 0,
             handles: Vec::new(),
+            groups: HashMap::new(),
             inbox: Inbox::default(),
             agent,
             management_psn: Psn::default(),

@@ -104,6 +104,17 @@ impl Engine {
             self.counters.dropped_malformed += 1;
             return None;
         };
+        if envelope.destination.is_multicast() {
+            if dest_qp == Qpn::MULTICAST {
+                self.receive_multicast(
+                    now,
+                    &Incoming { envelope, header: &packet.header, payload: packet.payload, trimmed },
+                );
+            } else {
+                self.counters.dropped_no_qp += 1;
+            }
+            return None;
+        }
         if dest_qp == Qpn::MANAGEMENT {
             self.receive_management(envelope, &packet);
             return None;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::datapath::Datapath;
 use super::inbox::BURST;
+use super::multicast::Memberships;
 use super::share::Group;
 use super::{Inbox, socket};
 
@@ -18,11 +19,12 @@ const BURST_BYTES: usize = 192 << 10;
 pub(super) struct Chores {
     pub door: bool,
     pub mail: bool,
+    pub multicast: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Input {
-    /// The door, the mailbox, then the datapath's sockets.
+    /// The door, the mailbox, the multicast groups, then the datapath's sockets.
     interests: Vec<libc::pollfd>,
     /// The socket that last had traffic.
     hot: usize,
@@ -36,11 +38,11 @@ pub(super) struct Input {
 }
 
 impl Input {
-    const CHORES: usize = 2;
+    const CHORES: usize = 3;
 
-    pub fn watch(&mut self, group: &Group, datapath: &dyn Datapath) {
+    pub fn watch(&mut self, group: &Group, memberships: &Memberships, datapath: &dyn Datapath) {
         let sockets = (0..).map_while(|index| datapath.socket(index)).map(|socket| socket.as_raw_fd());
-        let all = group.descriptors().into_iter().chain(sockets);
+        let all = group.descriptors().into_iter().chain([memberships.descriptor()]).chain(sockets);
         self.interests = all.map(|fd| socket::interest(fd, libc::POLLIN)).collect();
         self.buffer_size = datapath.socket(0).map_or(0, |socket| socket::occupancy(&socket).size);
     }
@@ -87,6 +89,10 @@ impl Input {
                 (self.hot, self.appetite, hot_is_idle) = (index, share, false);
             }
         }
-        Chores { door: chores[0].revents != 0, mail: chores[1].revents != 0 }
+        Chores {
+            door: chores[0].revents != 0,
+            mail: chores[1].revents != 0,
+            multicast: chores[2].revents != 0,
+        }
     }
 }

@@ -13,6 +13,7 @@ mod inbox;
 mod input;
 mod interface;
 mod message;
+mod multicast;
 mod output;
 mod packet;
 mod pcap;
@@ -41,6 +42,7 @@ pub(crate) use self::inbox::{Datagram, Inbox};
 use self::input::Input;
 pub use self::interface::Interface;
 use self::interface::Watch;
+use self::multicast::Memberships;
 use self::output::Output;
 use self::pcap::{Direction, Recorder};
 use self::share::Group;
@@ -56,6 +58,7 @@ pub(crate) struct Network {
     impairer: Impairer,
     output: Output,
     input: Input,
+    memberships: Memberships,
     watch: Watch,
     probes: Probes,
 
@@ -71,7 +74,9 @@ impl Network {
         let mut datapath = open_datapath(interface, settings, group.slot())?;
         datapath.listen(interface, &group)?;
         let mut input = Input::default();
-        input.watch(&group, &*datapath);
+        let memberships =
+            Memberships::new(settings.receive_buffer).map_err(NetError::cannot("wait for multicast"))?;
+        input.watch(&group, &memberships, &*datapath);
         Ok(Self {
             interface: interface.clone(),
             batch: Batch::new(),
@@ -81,6 +86,7 @@ impl Network {
 
             output: Output::new(datapath, recorder, group.slot()),
             input,
+            memberships,
             watch,
             probes: Probes::default(),
             group,
@@ -134,12 +140,15 @@ impl Network {
         if chores.door {
             self.group.answer_door();
         }
-        if inbox.entries.is_empty() && !chores.mail {
+        if inbox.entries.is_empty() && !chores.mail && !chores.multicast {
             return false;
         }
         self.group.sort(now, inbox);
         if chores.mail {
             self.group.collect_mail(inbox);
+        }
+        if chores.multicast {
+            self.memberships.receive(inbox);
         }
         for entry in &inbox.entries {
             let datagram = inbox.view(entry);
@@ -170,11 +179,22 @@ impl Network {
             // Every listed GID must work, so one that is taken is left out until the next change.
             fresh.keep_addresses(self.interface.addresses().len());
         }
-        self.input.watch(&self.group, &*self.output.datapath);
+        self.input.watch(&self.group, &self.memberships, &*self.output.datapath);
         (fresh != self.interface).then(|| {
             self.interface = fresh.clone();
             fresh
         })
+    }
+
+    /// Starts to receive what is sent to a multicast group.
+    pub fn join(&mut self, group: IpAddr) -> Result<(), NetError> {
+        self.memberships
+            .join(group, self.interface.index())
+            .map_err(NetError::cannot("join the multicast group"))
+    }
+
+    pub fn leave(&mut self, group: IpAddr) {
+        self.memberships.leave(group);
     }
 
     /// Sets the faults of one QP, or of the whole process, which replaces those of its QPs.

@@ -44,13 +44,35 @@ pub(super) fn open_udp(family_of: IpAddr) -> io::Result<Descriptor> {
 #[inline]
 pub(super) fn endpoint(address: IpAddr, port: u16, link: u32) -> SockaddrStorage {
     match address {
-        IpAddr::V6(v6) if v6.is_unicast_link_local() => SocketAddrV6::new(v6, port, 0, link).into(),
+        IpAddr::V6(v6) if v6.is_unicast_link_local() || v6.is_multicast() => {
+            SocketAddrV6::new(v6, port, 0, link).into()
+        }
         _ => SocketAddr::new(address, port).into(),
     }
 }
 
 pub(super) fn bind(socket: &Descriptor, address: IpAddr, port: u16, link: u32) -> io::Result<()> {
     Ok(nix::sys::socket::bind(socket.as_raw_fd(), &endpoint(address, port, link))?)
+}
+
+/// Has the socket receive from a multicast group, on interface `link` alone.
+pub(super) fn join(socket: &Descriptor, group: IpAddr, link: u32) -> io::Result<()> {
+    match group {
+        IpAddr::V4(group) => {
+            let [imr_multiaddr, imr_address] =
+                [group.octets(), [0; 4]].map(|octets| libc::in_addr { s_addr: u32::from_ne_bytes(octets) });
+            set(socket, libc::SOL_IP, libc::IP_MULTICAST_ALL, 0)?;
+            let request = libc::ip_mreqn { imr_multiaddr, imr_address, imr_ifindex: link as c_int };
+            set_value(socket, libc::SOL_IP, libc::IP_ADD_MEMBERSHIP, &request)
+        }
+        IpAddr::V6(group) => {
+            let request = libc::ipv6_mreq {
+                ipv6mr_multiaddr: libc::in6_addr { s6_addr: group.octets() },
+                ipv6mr_interface: link,
+            };
+            set_value(socket, libc::SOL_IPV6, libc::IPV6_ADD_MEMBERSHIP, &request)
+        }
+    }
 }
 
 /// Binds a packet socket to an interface and an Ethernet type.

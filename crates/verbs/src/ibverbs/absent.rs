@@ -5,7 +5,6 @@ use crate::export::export;
 
 extern "C" fn nothing() {}
 
-export!("IBVERBS_1.1": ibv_attach_mcast = unsupported_errno, ibv_detach_mcast = unsupported_errno);
 export!("IBVERBS_1.1": ibv_resolve_eth_l2_from_gid = unsupported_minus_one);
 export!("IBVERBS_1.10": ibv_query_ece = unsupported_errno, ibv_set_ece = unsupported_errno);
 export!("IBVERBS_1.12": ibv_reg_dmabuf_mr = unsupported_null);

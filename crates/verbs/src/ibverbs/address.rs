@@ -110,6 +110,15 @@ fn way_back(device: &Device, wc: &ibv_wc, header: Option<&[u8; 40]>) -> Result<i
         route = Route::new(gid(24), gid(8));
         (route.traffic_class, route.flow_label) = ((first >> 20) as u8, first & FLOW_LABEL);
     }
+    if route.source.is_multicast() {
+        let ours = device
+            .interface()
+            .addresses()
+            .iter()
+            .copied()
+            .find(|ours| ours.is_ipv4() == route.source.is_ipv4());
+        route.source = ours.unwrap_or(route.source);
+    }
     vector_of(device, &route).ok_or_else(|| invalid(VERB, "the GRH is not that of a datagram to this device"))
 }
 

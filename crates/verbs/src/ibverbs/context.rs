@@ -133,6 +133,9 @@ fn attributes(context: &Context) -> ibv_device_attr {
         max_qp_init_rd_atom: limits::MAX_READS.into(),
         atomic_cap: IBV_ATOMIC_GLOB,
         max_mw: limits::MAX_REGIONS,
+        max_mcast_grp: limits::MAX_GROUPS,
+        max_mcast_qp_attach: limits::MAX_QPS,
+        max_total_mcast_qp_attach: limits::MAX_GROUPS * limits::MAX_QPS,
         // An address handle is a plain value.
         max_ah: c_int::MAX as u32,
         max_srq: limits::MAX_SRQS,

@@ -1,4 +1,4 @@
-//! Creates and destroys queue pairs.
+//! Creates and destroys queue pairs, and attaches them to multicast groups.
 
 use std::cell::UnsafeCell;
 use std::ffi::c_int;
@@ -18,7 +18,7 @@ use crate::errno::{Errno, Result, or_errno, or_null};
 use crate::explain::{During, invalid};
 use crate::export::export;
 
-export!("IBVERBS_1.1": ibv_create_qp, ibv_destroy_qp);
+export!("IBVERBS_1.1": ibv_create_qp, ibv_destroy_qp, ibv_attach_mcast, ibv_detach_mcast);
 
 const VERB: &str = "ibv_create_qp";
 
@@ -151,4 +151,12 @@ pub unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
         }
         Ok(())
     })
+}
+
+extern "C" fn ibv_attach_mcast(qp: &Qp, gid: &[u8; 16], _lid: u16) -> c_int {
+    or_errno(|| qp.inner.attach((*gid).into()).during("ibv_attach_mcast"))
+}
+
+extern "C" fn ibv_detach_mcast(qp: &Qp, gid: &[u8; 16], _lid: u16) -> c_int {
+    or_errno(|| qp.inner.detach((*gid).into()).during("ibv_detach_mcast"))
 }

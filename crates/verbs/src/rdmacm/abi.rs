@@ -120,6 +120,12 @@ c_structs! {
         ai_next: *mut rdma_addrinfo,
     }
 
+    struct rdma_cm_join_mc_attr_ex {
+        comp_mask: u32,
+        join_flags: u32,
+        addr: *mut sockaddr,
+    }
+
     struct ibv_ece {
         vendor_id: u32,
         options: u32,
@@ -148,11 +154,17 @@ c_constants! {
         RDMA_CM_EVENT_REJECTED = 8,
         RDMA_CM_EVENT_ESTABLISHED = 9,
         RDMA_CM_EVENT_DISCONNECTED = 10,
+        RDMA_CM_EVENT_MULTICAST_JOIN = 12,
+        RDMA_CM_EVENT_MULTICAST_ERROR = 13,
         RDMA_CM_EVENT_TIMEWAIT_EXIT = 15,
         RDMA_PS_TCP = 0x106,
         RDMA_PS_UDP = 0x111,
         RDMA_PS_IB = 0x13F,
         RDMA_UDP_QKEY = 0x0123_4567,
+        RDMA_CM_JOIN_MC_ATTR_ADDRESS = 1,
+        RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS = 2,
+        RDMA_MC_JOIN_FLAG_FULLMEMBER = 0,
+        RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER = 1,
         IBV_SRQ_INIT_ATTR_TYPE = 1,
         IBV_SRQ_INIT_ATTR_PD = 2,
         IBV_SRQT_BASIC = 0,

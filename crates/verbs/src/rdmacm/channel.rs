@@ -21,6 +21,7 @@ pub enum Notice {
     /// A request for the listener's port of that index.
     Request(usize, Request),
     Peer(Event),
+    Joined(std::net::IpAddr),
 }
 
 /// The channels that the program has made and not destroyed, by their C address.

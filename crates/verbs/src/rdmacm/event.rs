@@ -22,7 +22,7 @@ pub struct Delivered {
 }
 
 impl Delivered {
-    fn new(id: &Id, event: u32, status: c_int) -> Self {
+    pub fn new(id: &Id, event: u32, status: c_int) -> Self {
         let c = rdma_cm_event { id: id.as_ptr(), event, status, ..rdma_cm_event::default() };
         Self { c, private_data: Vec::new(), hold: None }
     }
@@ -81,6 +81,7 @@ fn take_event(channel: &Channel) -> Option<Delivered> {
             Notice::Local(event, status) => Some(Delivered::new(&id, event, status)),
             Notice::Request(port, request) => on_request(&id, port, request),
             Notice::Peer(event) => on_peer_event(&id, event),
+            Notice::Joined(group) => id.on_joined(group),
         };
         if let Some(event) = event {
             return Some(Delivered { hold: Some(id), ..event });

@@ -15,6 +15,7 @@ use super::abi::*;
 use super::adapter::Adapter;
 use super::channel::{Channel, Notice, rdma_destroy_event_channel};
 use super::event::{next_event, rdma_ack_cm_event};
+use super::multicast::Membership;
 use crate::abi::{IBV_QPT_RC, IBV_QPT_UD, ibv_qp_init_attr};
 use crate::errno::{Errno, Result, or_minus_one};
 use crate::ibverbs::lock;
@@ -55,6 +56,7 @@ pub struct State {
     /// One for each device and family that the local address covers.
     pub ports: Vec<(&'static Adapter, Port)>,
     pub handshake: Option<Handshake>,
+    pub memberships: Vec<Membership>,
     /// Whether we gave the peer an `rnr_retry` without end.
     pub peer_retries_for_ever: bool,
     /// The QP that a passive endpoint makes for each request.

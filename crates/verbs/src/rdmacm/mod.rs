@@ -10,6 +10,7 @@ mod connect;
 mod endpoint;
 mod event;
 mod id;
+mod multicast;
 mod queues;
 mod route;
 mod sockaddr;
@@ -22,6 +23,7 @@ use self::connect::*;
 use self::endpoint::{rdma_create_ep, rdma_destroy_ep, rdma_get_request};
 use self::event::{rdma_ack_cm_event, rdma_event_str, rdma_get_cm_event};
 use self::id::{rdma_create_id, rdma_destroy_id, rdma_migrate_id, rdma_set_option};
+use self::multicast::{rdma_join_multicast, rdma_join_multicast_ex, rdma_leave_multicast};
 use self::queues::*;
 use self::route::*;
 use self::transitions::rdma_init_qp_attr;
@@ -38,10 +40,8 @@ export!("RDMACM_1.0":
 );
 export!("RDMACM_1.2": rdma_establish, rdma_init_qp_attr);
 export!("RDMACM_1.3": rdma_get_remote_ece, rdma_reject_ece, rdma_set_local_ece = absent);
-
-// Multicast.
-export!("RDMACM_1.0": rdma_join_multicast = absent, rdma_leave_multicast = absent);
-export!("RDMACM_1.1": rdma_join_multicast_ex = absent);
+export!("RDMACM_1.0": rdma_join_multicast, rdma_leave_multicast);
+export!("RDMACM_1.1": rdma_join_multicast_ex);
 
 // Rsockets.
 export!("RDMACM_1.0":

@@ -71,7 +71,8 @@ impl Id {
             return Err(Errno::INVALID);
         }
         let address = canonical(address);
-        if !address.ip().is_unspecified() {
+        // As on Linux, loopback chooses no device yet. libfabric lists the devices only if it sees that.
+        if !address.ip().is_unspecified() && !address.ip().is_loopback() {
             let ip = Adapter::stand_in(address.ip())?;
             self.attach(state, Adapter::with_address(with_ip(address, ip))?, ip);
         }
@@ -171,7 +172,8 @@ impl Id {
             remote.set_ip(bound.map_or(loopback, |bound| bound.ip()));
         }
         remote.set_ip(Adapter::stand_in(remote.ip())?);
-        let mut local = cm::source_for(remote)?;
+        // A multicast group needs no route, once an address says which link is meant.
+        let mut local = cm::source_for(bound.filter(|_| remote.ip().is_multicast()).unwrap_or(remote))?;
         if let Some(bound) = bound {
             local = with_ip(with_port(bound, local.port()), Adapter::stand_in(bound.ip())?);
         } else if Adapter::with_address(local).err() == Some(Errno(libc::EADDRNOTAVAIL)) {

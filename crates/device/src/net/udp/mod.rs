@@ -14,7 +14,7 @@ use super::datapath::Datapath;
 use super::inbox::{BUFFER_LEN, Entry};
 use super::message::Burst;
 use super::share::{Group, Listener};
-use super::{Diagnosis, Inbox, Interface, NetError, bpf, socket};
+use super::{Descriptor, Diagnosis, Inbox, Interface, NetError, bpf, socket};
 
 pub(super) struct Udp {
     listeners: Vec<Listener>,
@@ -62,15 +62,7 @@ impl Udp {
             // The slot's last owner may have left that filter.
             _ = socket::set(socket, libc::SOL_SOCKET, libc::SO_DETACH_FILTER, 0);
         }
-        socket::set(socket, libc::SOL_SOCKET, libc::SO_RCVBUF, self.receive_buffer)?;
-        // Without GRO, packets merely come one by one.
-        _ = socket::set(socket, libc::SOL_UDP, libc::UDP_GRO, 1);
-        if address.is_ipv4() {
-            return socket::set(socket, libc::SOL_IP, libc::IP_RECVTOS, 1);
-        }
-        // Cards and Soft-RoCE send no UDP checksum, even over IPv6.
-        _ = socket::set(socket, libc::SOL_UDP, libc::UDP_NO_CHECK6_RX, 1);
-        socket::set(socket, libc::SOL_IPV6, libc::IPV6_RECVTCLASS, 1)
+        prepare_to_receive(socket, *address, self.receive_buffer)
     }
 }
 
@@ -96,29 +88,7 @@ impl Datapath for Udp {
 
     fn receive(&mut self, socket: usize, count: usize, inbox: &mut Inbox) -> usize {
         let Some(listener) = self.listeners.get(socket) else { return 0 };
-        let (first, buffers) = inbox.spare(count);
-        let burst = self.burst.receive(listener.socket.as_raw_fd(), buffers, 0);
-        inbox.occupy(burst.len());
-        for (received, start) in burst.iter().zip((first..).step_by(BUFFER_LEN)) {
-            let Some((source, source_port)) = received.from().as_ref().and_then(socket::ip_and_port) else {
-                continue;
-            };
-            let (mut class, mut segment_len) = (0, received.len);
-            for (level, kind, value) in received.control.iter() {
-                let word = value.first_chunk().map_or(0, |word| u32::from_ne_bytes(*word));
-                match (level, kind, value) {
-                    (libc::SOL_IP, libc::IP_TOS, [tos]) => class = *tos,
-                    (libc::SOL_IPV6, libc::IPV6_TCLASS, _) => class = word as u8,
-                    (libc::SOL_UDP, libc::UDP_GRO, _) => segment_len = word as usize,
-                    _ => {}
-                }
-            }
-            let (protocol, destination) = (listener.protocol, listener.address);
-            let traffic_class = TrafficClass(class);
-            let envelope = Envelope { protocol, source, destination, source_port, traffic_class };
-            inbox.entries.push(Entry::new(envelope, start..start + received.len, segment_len));
-        }
-        burst.len()
+        read(&mut self.burst, &listener.socket, (listener.protocol, listener.address), count, inbox)
     }
 
     fn overruns(&self) -> u64 {
@@ -149,6 +119,55 @@ impl Datapath for Udp {
     fn diagnose(&mut self, now: Instant, envelope: &Envelope) -> Option<Diagnosis> {
         self.paths.complaint(now, envelope)
     }
+}
+
+pub(super) fn prepare_to_receive(
+    socket: &Descriptor,
+    address: IpAddr,
+    buffer: libc::c_int,
+) -> io::Result<()> {
+    socket::set(socket, libc::SOL_SOCKET, libc::SO_RCVBUF, buffer)?;
+    // Without GRO, packets merely come one by one.
+    _ = socket::set(socket, libc::SOL_UDP, libc::UDP_GRO, 1);
+    if address.is_ipv4() {
+        return socket::set(socket, libc::SOL_IP, libc::IP_RECVTOS, 1);
+    }
+    // Cards and Soft-RoCE send no UDP checksum, even over IPv6.
+    _ = socket::set(socket, libc::SOL_UDP, libc::UDP_NO_CHECK6_RX, 1);
+    socket::set(socket, libc::SOL_IPV6, libc::IPV6_RECVTCLASS, 1)
+}
+
+/// Moves up to `count` datagrams to the inbox, from a socket that is bound to `destination`.
+#[inline]
+pub(super) fn read(
+    burst: &mut Burst,
+    socket: &Descriptor,
+    (protocol, destination): (Protocol, IpAddr),
+    count: usize,
+    inbox: &mut Inbox,
+) -> usize {
+    let (first, buffers) = inbox.spare(count);
+    let burst = burst.receive(socket.as_raw_fd(), buffers, 0);
+    inbox.occupy(burst.len());
+    for (received, start) in burst.iter().zip((first..).step_by(BUFFER_LEN)) {
+        let Some((source, source_port)) = received.from().as_ref().and_then(socket::ip_and_port) else {
+            continue;
+        };
+        let (mut class, mut segment_len) = (0, received.len);
+        for (level, kind, value) in received.control.iter() {
+            let word = value.first_chunk().map_or(0, |word| u32::from_ne_bytes(*word));
+            match (level, kind, value) {
+                (libc::SOL_IP, libc::IP_TOS, [tos]) => class = *tos,
+                (libc::SOL_IPV6, libc::IPV6_TCLASS, _) => class = word as u8,
+                (libc::SOL_UDP, libc::UDP_GRO, _) => segment_len = word as usize,
+                _ => {}
+            }
+        }
+        let traffic_class = TrafficClass(class);
+        let envelope = Envelope { protocol, source, destination, source_port, traffic_class };
+        inbox.entries.push(Entry::new(envelope, start..start + received.len, segment_len));
+    }
+    burst.len()
 }
 
 fn drops(listeners: &[Listener]) -> u64 {

@@ -185,6 +185,10 @@ impl Path {
         socket::set(&socket, level, name, envelope.traffic_class.0.into())?;
         let errors = if envelope.source.is_ipv4() { libc::IP_RECVERR } else { libc::IPV6_RECVERR };
         socket::set(&socket, level, errors, 1)?;
+        // For IPv4, multicast leaves by the interface of the bound address.
+        if envelope.source.is_ipv6() {
+            socket::set(&socket, level, libc::IPV6_MULTICAST_IF, link as libc::c_int)?;
+        }
         socket::bind(&socket, envelope.source, port, link)?;
         Ok(Self { socket, class: envelope.traffic_class })
     }
