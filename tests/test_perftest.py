@@ -1,0 +1,61 @@
+"""rdma-core's ping-pongs and perftest, unmodified, with their own exchange of addresses over TCP."""
+
+import itertools
+import re
+
+import pytest
+from support import need_programs
+from support.placements import CLEAN, LOSSY
+
+PORT = 18515
+ITERATIONS = 200
+UNRELIABLE = ("-c UC", "-c UD")
+
+# What perftest allows each program.
+OPTIONS = {
+    "ib_write_bw": ["", "-a", "-b", "-q 16", "-c UC"],
+    "ib_read_bw": ["", "-a", "-b", "-q 16", "-e"],
+    "ib_send_bw": ["", "-a", "-b", "-q 16", "-e", "--use-srq", "-c UC", "-c UD"],
+    "ib_atomic_bw": ["", "-b", "-q 16", "-e"],
+    "ib_write_lat": ["", "-a", "-c UC"],
+    "ib_read_lat": ["", "-a", "-e"],
+    "ib_send_lat": ["", "-a", "-e", "--use-srq", "-c UC", "-c UD"],
+    "ib_atomic_lat": ["", "-e"],
+}
+
+
+def perftest_runs():
+    """Plain runs go everywhere. Each option takes the next placement, and the others if exhaustive."""
+    turns = itertools.count()
+    for program, options in OPTIONS.items():
+        for option in options:
+            places = CLEAN if option in UNRELIABLE else CLEAN + LOSSY
+            chosen = places[next(turns) % len(places)]
+            for where in places:
+                marks = [pytest.mark.exhaustive] if option and where != chosen else []
+                yield pytest.param(where, program, option, marks=marks)
+
+
+@pytest.mark.parametrize(("placement", "program", "option"), perftest_runs(), indirect=["placement"])
+def test_perftest(placement, program, option):
+    need_programs(program)
+    iterations = 5 if option == "-a" else ITERATIONS
+    client, server = placement.converse(PORT, program, "-F", "-n", iterations, *option.split())
+    rows = re.findall(r"^ (\d+) +(\d+) +[\d.]", client.stdout, re.M)
+    assert len(rows) == (23 if option == "-a" else 1), client
+    assert {int(done) for _, done in rows} == {iterations * (16 if option == "-q 16" else 1)}
+    assert "veroce" not in client.stderr + server.stderr
+
+
+@pytest.mark.parametrize("events", [[], ["-e"]], ids=["polling", "events"])
+@pytest.mark.parametrize(
+    ("placement", "kind"),
+    [*itertools.product(CLEAN, ["rc", "uc", "ud", "srq"]), *itertools.product(LOSSY, ["rc", "srq"])],
+    indirect=["placement"],
+)
+def test_pingpong(placement, kind, events):
+    need_programs(f"ibv_{kind}_pingpong")
+    for result in placement.converse(PORT, f"ibv_{kind}_pingpong", "-g", 0, "-c", "-n", ITERATIONS, *events):
+        assert f"{ITERATIONS} iters in" in result.stdout
+        assert "invalid data" not in result.stdout
+        assert result.stderr == ""
