@@ -19,7 +19,7 @@ const CACHE_LINE: u64 = 64;
 /// As much memory as stays in the cache, and as `udp-ceiling` uses.
 const WORKING_SET: u64 = 1 << 20;
 /// Witnesses land in cold memory, so they must be rare.
-const LEAST_STRIDE: u64 = 128;
+const LEAST_STRIDE: u64 = 32;
 const MOST_SLOTS: u64 = 8;
 const WITNESS_BYTES: u64 = 64 << 20;
 /// Memory is filled and compared in pieces of this size.
