@@ -65,7 +65,7 @@ def direct() -> Iterator[Row]:
     small = on(probes.perftest, "ib_write_bw", 64, 500_000, key="mmps")
     yield Row("perftest-rate", "`ib_write_bw -s 64`", small, Target(5), ucx_rate)
     for op, most in (("send", 1.4), ("write", 3)):
-        latency = on(probes.perftest, f"ib_{op}_lat", 64, 10_000, key="p50_us")
+        latency = on(probes.perftest, f"ib_{op}_lat", 64, 3000, key="p50_us")
         yield Row(f"perftest-{op}-latency", f"`ib_{op}_lat -s 64`", latency, Target(most=most), ping)
 
     on = On(SMALL_MTU)
