@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
+use std::time::Duration;
 
 use slab::Slab;
 use veroce_proto::{Instant, Qp};
@@ -27,6 +28,8 @@ pub(crate) struct QpEntry {
     pub deferred_bytes: usize,
     /// The program has been answering what arrives, so an acknowledgment can wait for its next request.
     pub is_conversing: bool,
+    /// While it retries and hears nothing: the earliest time for its next try.
+    pub next_retry: Option<Instant>,
     is_ready: bool,
     is_owing: bool,
     /// The earliest time for which it is in the heap.
@@ -44,6 +47,7 @@ impl QpEntry {
             failure: None,
             deferred_bytes: 0,
             is_conversing: false,
+            next_retry: None,
             is_ready: false,
             is_owing: false,
             timer: None,
@@ -59,6 +63,9 @@ impl QpEntry {
 
 /// A QP number is the process's slot, then 16 random bits.
 const NUMBERS: usize = 1 << 16;
+/// The time between the repeated retries of all QPs together. Each QP backs off, but thousands that retry at once
+/// would still bury a peer that is only slow, and it would never catch up.
+const RETRY_GAP: Duration = Duration::from_micros(200);
 
 #[derive(Debug)]
 pub(crate) struct Qps {
@@ -70,6 +77,8 @@ pub(crate) struct Qps {
     /// Those whose acknowledgments are waiting for a reply to ride with.
     owing: Vec<usize>,
     timers: BinaryHeap<Reverse<(Instant, usize)>>,
+    /// The last turn given out for a repeated retry.
+    last_retry: Instant,
 }
 
 impl Default for Qps {
@@ -80,6 +89,7 @@ impl Default for Qps {
             ready: VecDeque::new(),
             owing: Vec::new(),
             timers: BinaryHeap::new(),
+            last_retry: Instant::ZERO,
         }
     }
 }
@@ -151,12 +161,24 @@ impl Qps {
         !self.owing.is_empty()
     }
 
+    /// Notes that the QP has retried. If its last try went unanswered too, its next waits for a turn.
+    pub fn space_retries(&mut self, key: usize, now: Instant) {
+        let mut next = now;
+        if self.all[key].next_retry.is_some() {
+            // Turns that were given out and not needed must not pile up.
+            next = (self.last_retry + RETRY_GAP).clamp(now, now + RETRY_GAP * self.all.len() as u32);
+            self.last_retry = next;
+        }
+        self.all[key].next_retry = Some(next);
+    }
+
     /// Makes sure that the QP is woken by its deadline. A deadline that moves later costs nothing: the QP is
     /// woken early, and asked again.
     #[inline]
     pub fn schedule(&mut self, key: usize) {
         let entry = &mut self.all[key];
-        if let Some(due) = entry.qp.deadline().filter(|due| entry.timer.is_none_or(|timer| *due < timer)) {
+        let due = entry.qp.deadline().map(|due| entry.next_retry.map_or(due, |turn| due.max(turn)));
+        if let Some(due) = due.filter(|due| entry.timer.is_none_or(|timer| *due < timer)) {
             entry.timer = Some(due);
             self.timers.push(Reverse((due, key)));
         }

@@ -124,7 +124,7 @@ impl Engine {
             return None;
         };
         let entry = &mut self.qps.all[key];
-        entry.icrc_failures = 0;
+        (entry.icrc_failures, entry.next_retry) = (0, None);
         let (qp, mut host) = entry.split(now, &mut self.resources);
         qp.receive(
             now,

@@ -1,6 +1,6 @@
 //! Gives the wire to QPs in turn, and decides which acknowledgments wait for a reply to ride with.
 
-use veroce_proto::Instant;
+use veroce_proto::{Instant, Qp};
 
 use super::Engine;
 
@@ -89,7 +89,12 @@ impl Engine {
     pub(super) fn run_timers(&mut self, now: Instant) {
         while let Some(key) = self.qps.next_expired(now) {
             let (qp, mut host) = self.qps.all[key].split(now, &mut self.resources);
+            let retries = |qp: &Qp| qp.counters().timeouts + qp.counters().tail_probes;
+            let before = retries(qp);
             qp.on_timer(now, &mut host);
+            if retries(qp) != before {
+                self.qps.space_retries(key, now);
+            }
             self.settle(key);
             self.qps.make_ready(key);
         }
