@@ -1,0 +1,261 @@
+//! A scenario, and the cases that its variants and its sweep make of it.
+
+mod document;
+mod network;
+mod transport;
+pub mod values;
+mod workloads;
+
+use std::path::{Path, PathBuf};
+
+use document::{Node, Value, plain, unknown};
+use network::Traffic;
+use values::{boolean, count, text, time, word};
+use workloads::Ground;
+
+use crate::error::{Error, Result};
+use crate::fabric::config::{FabricConfig, FlowControl, Trust};
+use crate::fabric::packet::Framing;
+use crate::import::Text;
+use crate::limits;
+use crate::report::{Headline, Parameter, Quantity};
+use crate::time::Time;
+use crate::topology::{Routes, Topology};
+use crate::workload::{Idle, Plan};
+
+const VERSION: u64 = 1;
+/// The keys that a variant or a sweep may change.
+const CASE_KEYS: [&str; 7] = ["seed", "time-limit", "fabric", "link", "switch", "transport", "workload"];
+const OTHER_KEYS: [&str; 6] = ["version", "title", "about", "chart", "variant", "sweep"];
+
+/// A fabric, its workloads, and the variants of them to compare. `docs/simulator.md` gives the format.
+#[derive(Clone, Debug)]
+pub struct Scenario {
+    root: Node,
+    /// What [`set`](Self::set) was given, which no variant or sweep overrides.
+    forced: Vec<(String, Node)>,
+    only: Option<String>,
+    /// Where the files that it names are.
+    directory: PathBuf,
+}
+
+/// One variant at one point of the sweep, not yet built.
+#[derive(Debug)]
+pub struct Recipe {
+    pub variant: String,
+    pub parameters: Vec<Parameter>,
+    root: Node,
+    directory: PathBuf,
+}
+
+/// Everything that one run needs.
+#[derive(Debug)]
+pub struct Case {
+    pub topology: Topology,
+    pub routes: Routes,
+    pub config: FabricConfig,
+    pub plan: Plan,
+    pub seed: u64,
+    /// Counted from the first workload's start.
+    pub time_limit: Time,
+    /// What the user should know about the input.
+    pub notes: Vec<String>,
+}
+
+impl Scenario {
+    /// Reads a scenario file. The files that it names are found beside it.
+    pub fn load(path: &Path) -> Result<Self> {
+        Self::from_text(&Text::read(path)?, path.parent().unwrap_or(Path::new("")))
+    }
+
+    /// Reads a scenario from TOML. Errors call it `name`.
+    pub fn parse(name: &str, toml: &str) -> Result<Self> {
+        Self::from_text(&Text::new(name, toml), Path::new(""))
+    }
+
+    /// The flows of an HPCC, ConWeave or htsim file, on a generated topology or on one from an HPCC file.
+    pub fn from_files(topology: &str, flows: &Path) -> Result<Self> {
+        let mut scenario = Self::parse("the command line", "version = 1")?;
+        let flows = flows.to_str().ok_or_else(|| Error::new("the flow file's name is not UTF-8"))?;
+        for (key, value, place) in [
+            ("title", format!("{flows} on {topology}").as_str(), ""),
+            ("fabric.topology", topology, "--topology"),
+            ("workload.flows.kind", "flows", "--flows"),
+            ("workload.flows.file", flows, "--flows"),
+        ] {
+            scenario.root.merge(&Node { place: place.into(), value: Value::Text(value.into()) }.under(key)?);
+        }
+        Ok(scenario)
+    }
+
+    fn from_text(text: &Text, directory: &Path) -> Result<Self> {
+        let root = Node::parse(text)?;
+        let Some(version) = root.child("version") else {
+            return Err(root
+                .error("the scenario has no `version`")
+                .help(format!("begin it with `version = {VERSION}`")));
+        };
+        if version.read(count(0..=u32::MAX.into()))? != VERSION {
+            return Err(version
+                .error("this version of the format is not known")
+                .help(format!("this veroce reads version {VERSION}")));
+        }
+        root.allow(&[&CASE_KEYS[..], &OTHER_KEYS].concat())?;
+        Ok(Self { root, forced: Vec::new(), only: None, directory: directory.to_owned() })
+    }
+
+    /// Gives a key such as `switch.flow-control` one value in every variant, and takes it out of the sweep.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        let node =
+            Node { place: format!("{key}={value}").into(), value: Value::Text(value.into()) }.under(key)?;
+        node.allow(&CASE_KEYS)?;
+        self.forced.push((plain(key), node));
+        Ok(())
+    }
+
+    /// Leaves out every variant but this one.
+    pub fn keep_variant(&mut self, name: &str) {
+        self.only = Some(name.to_owned());
+    }
+
+    pub(crate) fn title(&self) -> Result<String> {
+        Ok(self.root.get("title", text)?.unwrap_or_else(|| self.root.place.to_string()))
+    }
+
+    pub(crate) fn about(&self) -> Result<String> {
+        Ok(self.root.get("about", text)?.unwrap_or_default().split_whitespace().collect::<Vec<_>>().join(" "))
+    }
+
+    /// What the first chart shows. `plan` is any case's.
+    pub(crate) fn headline(&self, plan: &Plan) -> Result<Headline> {
+        let chart = self.root.section("chart");
+        chart.allow(&["show", "workload"])?;
+        let names: Vec<_> = plan.groups.iter().map(|group| group.name.as_str()).collect();
+        let workload = chart.get("workload", |name| {
+            names
+                .iter()
+                .find(|own| plain(own) == plain(name))
+                .ok_or_else(|| unknown("workload", name, &names))
+        })?;
+        Ok(Headline {
+            quantity: chart.get("show", word(Quantity::NAMES))?.unwrap_or(Quantity::Completion),
+            workload: (*workload.unwrap_or(&names[0])).to_owned(),
+        })
+    }
+
+    /// Each variant at each point of the sweep.
+    pub(crate) fn recipes(&self) -> Result<Vec<Recipe>> {
+        let mut base = self.root.clone();
+        OTHER_KEYS.iter().for_each(|key| _ = base.take(key));
+        let (variants, mut axes) = (self.variants()?, Vec::new());
+        sweep_axes("", &self.root.section("sweep"), &mut axes)?;
+        axes.retain(|(key, _)| self.forced.iter().all(|(forced, _)| *forced != plain(key)));
+        let points = axes.iter().fold(1u64, |points, (_, values)| points.saturating_mul(values.len() as u64));
+        Error::limit(points.saturating_mul(variants.len() as u64), limits::RUNS, "runs")?;
+
+        let mut recipes = Vec::new();
+        for point in 0..points as usize {
+            for (variant, changes) in &variants {
+                let (mut root, mut parameters, mut stride) = (base.clone(), Vec::new(), points as usize);
+                root.merge(changes);
+                for (key, values) in &axes {
+                    stride /= values.len();
+                    let value = &values[point / stride % values.len()];
+                    parameters.push(Parameter { key: key.clone(), value: value.read(text)? });
+                    root.merge(&value.clone().under(key)?);
+                }
+                self.forced.iter().for_each(|(_, node)| root.merge(node));
+                root.allow(&CASE_KEYS)?;
+                recipes.push(Recipe {
+                    variant: variant.clone(),
+                    parameters,
+                    root,
+                    directory: self.directory.clone(),
+                });
+            }
+        }
+        Ok(recipes)
+    }
+
+    fn variants(&self) -> Result<Vec<(String, Node)>> {
+        let mut variants = Vec::<(String, Node)>::new();
+        for item in self.root.child("variant").map_or(&[][..], Node::items) {
+            item.allow(&[&["name"], &CASE_KEYS[..]].concat())?;
+            let (name, mut changes) = (item.need("name")?.read(text)?, item.clone());
+            if variants.iter().any(|(other, _)| plain(other) == plain(&name)) {
+                return Err(item.error(format!("two variants are named `{name}`")));
+            }
+            changes.take("name");
+            variants.push((name, changes));
+            Error::limit(variants.len() as u64, limits::RUNS, "variants")?;
+        }
+        if let Some(only) = &self.only {
+            let names: Vec<_> = variants.iter().map(|(name, _)| name.as_str()).collect();
+            return match names.iter().position(|name| plain(name) == plain(only)) {
+                Some(index) => Ok(vec![variants.swap_remove(index)]),
+                None if names.is_empty() => Err(Error::new("the scenario has no variants to choose from")),
+                None => Err(unknown("variant", only, &names)),
+            };
+        }
+        if variants.is_empty() {
+            variants.push((String::new(), Node::empty(&self.root.place)));
+        }
+        Ok(variants)
+    }
+}
+
+/// The dotted key and the values of each list under `node`.
+fn sweep_axes(key: &str, node: &Node, axes: &mut Vec<(String, Vec<Node>)>) -> Result<()> {
+    match &node.value {
+        Value::Table(entries) => entries.iter().try_for_each(|(name, child)| {
+            sweep_axes(&if key.is_empty() { name.clone() } else { format!("{key}.{name}") }, child, axes)
+        }),
+        Value::List(values) if !values.is_empty() && !key.is_empty() => {
+            axes.push((key.to_owned(), values.clone()));
+            Ok(())
+        }
+        _ => Err(node
+            .error("a sweep gives each key a list of values")
+            .help("write, under [sweep], seed = [1, 2, 3]")),
+    }
+}
+
+impl Recipe {
+    pub fn build(&self) -> Result<Case> {
+        let (root, fabric) = (&self.root, self.root.section("fabric"));
+        let topology = network::topology(&fabric, &self.directory)?;
+        let routes = Routes::new(&topology, |_| true)?;
+        let framing = Framing { tagged: network::trust(root)? == Trust::L2 };
+        let ground = Ground {
+            idle: Idle { topology: &topology, routes: &routes, framing },
+            directory: &self.directory,
+            seed: root.get("seed", count(0..=u64::MAX))?.unwrap_or(1),
+            is_lossless: network::flow_control(root)? != FlowControl::None,
+            routed: fabric.get("routed", boolean)?.unwrap_or(true),
+        };
+        let mut notes = Vec::new();
+        let plan = workloads::plan(root, &ground, &mut notes)?;
+
+        let mtus =
+            plan.groups.iter().flat_map(|group| &group.settings).map(|(_, settings)| settings.mtu.bytes());
+        let mtu = mtus.chain(plan.streams.iter().map(|stream| stream.payload.into())).max().unwrap_or(0);
+        let mut traffic = Traffic { marking: transport::marking_for(&plan), mtu, priorities: [false; 8] };
+        for priority in plan.flows.iter().filter_map(|flow| flow.priority) {
+            traffic.priorities[usize::from(priority)] = true;
+        }
+        let config = network::config(root, &topology, &traffic)?;
+        let (seed, time_limit) = (ground.seed, root.get("time-limit", time)?.unwrap_or(limits::TIME));
+        Ok(Case { topology, routes, config, plan, seed, time_limit, notes })
+    }
+}
+
+impl Case {
+    pub fn idle(&self) -> Idle<'_> {
+        Idle { topology: &self.topology, routes: &self.routes, framing: self.config.framing() }
+    }
+
+    /// When its first workload starts.
+    pub fn start(&self) -> Time {
+        self.plan.groups.iter().map(|group| group.start).min().unwrap_or_default()
+    }
+}

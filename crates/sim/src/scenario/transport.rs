@@ -1,0 +1,104 @@
+//! The `[transport]` table: the protocol core's own settings, and two more for what it runs on.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use veroce_proto::units::Rate;
+use veroce_proto::{Key, Settings};
+use veroce_wire::Protocol;
+
+use super::document::{Node, plain};
+use super::values::{text, time, word};
+use crate::error::{Error, Result};
+use crate::fabric::config::Marking;
+use crate::time::{Speed, Time};
+use crate::workload::{Idle, Plan};
+
+/// Settings of sockets and processes, and what does their job here.
+const ELSEWHERE: &[(&str, &str)] = &[
+    ("impair", "give a link a `loss`"),
+    ("pcap", "run with --pcap and --link"),
+    ("vlan", "set `trust = \"l2\"` in [switch] to tag frames"),
+    ("priority", "the VLAN priority follows `dscp`"),
+    ("trimmed-dscp", "remove it"),
+    ("device", "remove it"),
+    ("datapath", "remove it"),
+    ("receive-buffer", "remove it"),
+    ("quiet", "remove it"),
+];
+/// The packets by which a window must exceed the round trip, because several share an acknowledgment.
+const WINDOW_SLACK: u32 = 8;
+const OWN_KEYS: [&str; 2] = ["platform", "rto"];
+/// A fabric that pauses holds packets for long and loses none, so go-back-N cards there are given a slow timer.
+const LOSSLESS_RTO: Time = Time::from_micros(4096);
+
+/// The settings for each speed that a host's port has.
+pub fn settings(table: &Node, idle: &Idle<'_>, is_lossless: bool) -> Result<Vec<(Speed, Arc<Settings>)>> {
+    let mut given = Settings::default();
+    apply(table, &mut given)?;
+    let on_sockets = table.get("platform", word(&[("card", false), ("sockets", true)]))?.unwrap_or(false);
+    let base_rtt = Duration::from_nanos(idle.longest_round_trip(given.mtu).nanos().max(1));
+    let goes_back = given.protocol != Protocol::Veroce && !on_sockets;
+    let rto = table.get("rto", |text| time(text).map(|rto| rto.max(Time::from_micros(1))))?;
+    let rto = rto.or((goes_back && is_lossless).then_some(LOSSLESS_RTO.max(Time::from(base_rtt).times(20))));
+
+    let mut all = Vec::<(Speed, Arc<Settings>)>::new();
+    let topology = idle.topology;
+    for port in topology.hosts.iter().flat_map(|&host| topology.ports_of(host)) {
+        let speed = topology.port(port).cable.speed;
+        if all.iter().any(|(known, _)| *known == speed) {
+            continue;
+        }
+        let rate = Rate::from_bps(speed.bits_per_second() as u64);
+        let mut settings =
+            if on_sockets { Settings::default() } else { Settings::for_fabric(rate, base_rtt) };
+        if goes_back {
+            // DCQCN at its best here: HPCC's tuning, under a window that just fills the longest path.
+            // No switch can mark RoCEv1, so it has the window alone.
+            let algorithm = if given.protocol == Protocol::RoceV1 { "none:" } else { "dcqcn:preset=hpcc," };
+            let window = rate.bytes_in(base_rtt) + u64::from(WINDOW_SLACK * given.mtu.bytes());
+            settings.set("cc", &format!("{algorithm}window={window}")).map_err(Error::new)?;
+        }
+        if let Some(rto) = rto.map(|rto| Duration::from_nanos(rto.nanos())) {
+            let platform = &mut settings.platform;
+            (platform.min_rto, platform.initial_rto) = (rto, rto);
+            if goes_back {
+                platform.min_tail_probe = rto;
+            }
+        }
+        apply(table, &mut settings)?;
+        all.push((speed, Arc::new(settings)));
+    }
+    Ok(all)
+}
+
+fn apply(table: &Node, settings: &mut Settings) -> Result<()> {
+    for (key, node) in table.entries()?.iter().filter(|(key, _)| !OWN_KEYS.contains(&plain(key).as_str())) {
+        let name = Key::named(&plain(key)).map_err(|cause| node.error(cause))?.name;
+        if let Some((_, help)) = ELSEWHERE.iter().find(|(other, _)| *other == name) {
+            return Err(node.error(format!("`{name}` has no meaning in the simulator")).help(help));
+        }
+        let parts = node.items().iter().map(|item| item.read(text)).collect::<Result<Vec<_>>>()?;
+        settings.set(name, &parts.join(",")).map_err(|cause| node.error(cause))?;
+    }
+    Ok(())
+}
+
+/// The ECN marking that suits the first workload's algorithm.
+pub fn marking_for(plan: &Plan) -> Marking {
+    let Some((_, settings)) = plan.groups.iter().find_map(|group| group.settings.first()) else {
+        return Marking::OFF;
+    };
+    let (cc, platform) = (settings.cc_for(settings.dscp), &settings.platform);
+    match (cc.name(), platform.base_rtt) {
+        ("dcqcn", _) if cc.to_string().contains("preset=hpcc") => Marking::HPCC,
+        ("dcqcn", _) => Marking::DCQCN,
+        (_, None) => Marking::OFF,
+        (_, Some(rtt)) => {
+            // A window needs a queue of the order of its path's bandwidth-delay product to work with.
+            let bdp = platform.line_rate.bytes_in(rtt).max(32_000) as f64;
+            let per_rate = Some(platform.line_rate.bps() as f64);
+            Marking { min: (bdp * 0.5) as u32, max: (bdp * 2.0) as u32, probability: 1.0, per_rate }
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Where a simulation's results go.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use comfy_table::{CellAlignment, presets};
+use veroce_sim::report::Table;
+use veroce_sim::{Batch, Report};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Output")]
+pub struct Outputs {
+    /// Print JSON instead of tables
+    #[arg(long)]
+    json: bool,
+    /// Write the tables and the charts as one self-contained page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Write each chart as an SVG file in this directory
+    #[arg(long, value_name = "DIRECTORY")]
+    svg: Option<PathBuf>,
+    /// Write each finished flow's times, as HPCC's fct.txt
+    #[arg(long, value_name = "FILE")]
+    fct: Option<PathBuf>,
+    /// Record the packets of the link that --link names
+    #[arg(long, value_name = "FILE", requires = "link")]
+    pcap: Option<PathBuf>,
+    /// The link to record, by its two ends, as in leaf0-spine1
+    #[arg(long, value_name = "A-B", requires = "pcap")]
+    link: Option<String>,
+}
+
+fn unwritable(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}
+
+impl Outputs {
+    /// Finds out before the run, and not after it, that something cannot be written.
+    pub fn prepare(&self, batch: &mut Batch) -> Result<()> {
+        if batch.runs() > 1 && (self.fct.is_some() || self.pcap.is_some()) {
+            bail!(
+                "--fct and --pcap record one run, and this scenario has {}\n\
+                 help: choose one with --variant NAME, and with --set KEY=VALUE for each key that is swept",
+                batch.runs()
+            );
+        }
+        if let Some((path, link)) = self.pcap.as_ref().zip(self.link.as_ref()) {
+            let named =
+                |cause: io::Error| io::Error::new(cause.kind(), format!("{}: {cause}", path.display()));
+            batch.capture(link, || File::create(path).map(BufWriter::new).map_err(named))?;
+        }
+        if self.fct.is_some() {
+            batch.keep_flows();
+        }
+        self.svg.iter().try_for_each(|path| fs::create_dir_all(path).with_context(|| unwritable(path)))?;
+        for path in self.html.iter().chain(&self.fct) {
+            File::options().append(true).create(true).open(path).with_context(|| unwritable(path))?;
+        }
+        Ok(())
+    }
+
+    /// Writes every output, even if one of them fails.
+    pub fn write(&self, report: &Report) -> Result<()> {
+        let mut written = Vec::new();
+        if let Some((path, run)) = self.fct.as_ref().zip(report.runs.first()) {
+            let outcome = File::create(path).and_then(|file| run.write_fct(BufWriter::new(file)));
+            written.push(outcome.with_context(|| unwritable(path)));
+        }
+        let mut save = |path: &Path, content: &str| {
+            written.push(fs::write(path, content).with_context(|| unwritable(path)))
+        };
+        self.html.iter().for_each(|path| save(path, &report.html()));
+        if let Some(directory) = &self.svg {
+            report
+                .charts()
+                .iter()
+                .for_each(|chart| save(&directory.join(format!("{}.svg", chart.name)), &chart.svg));
+        }
+        let text = if self.json { serde_json::to_string(report)? } else { tables(report) };
+        written.push(writeln!(io::stdout(), "{text}").map_err(Into::into));
+        report.warnings().iter().for_each(|warning| eprintln!("warning: {warning}"));
+        written.into_iter().collect()
+    }
+}
+
+fn tables(report: &Report) -> String {
+    let tables = report.tables().into_iter().map(|table| format!("{}\n{}", table.title, lay_out(&table)));
+    [report.title.clone()].into_iter().chain(tables).collect::<Vec<_>>().join("\n\n")
+}
+
+fn lay_out(table: &Table) -> String {
+    let mut text = comfy_table::Table::new();
+    // Headings of two words take two lines, which keeps the table within a terminal.
+    let header = table.header.iter().map(|name| match name.rsplit_once(' ').filter(|_| name.len() > 8) {
+        Some((above, below)) => format!("{above}\n{below}"),
+        None => format!("\n{name}"),
+    });
+    text.load_preset(presets::NOTHING).set_header(header).add_rows(&table.rows);
+    text.column_iter_mut()
+        .skip(table.labels)
+        .for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+    text.trim_fmt()
+}

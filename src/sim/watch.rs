@@ -1,0 +1,46 @@
+//! What goes on beside a simulation: the progress bar, and the wait for an interruption.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressStyle};
+use nix::sys::signal::{SigSet, Signal};
+use veroce_sim::{Batch, Progress, Report};
+
+const REDRAW: Duration = Duration::from_millis(200);
+const STEPS: u64 = 1000;
+
+/// Runs the batch. A first SIGINT or SIGTERM ends it with what it has, and a second ends the process.
+pub fn run(batch: Batch, jobs: NonZeroUsize) -> Result<Report> {
+    let progress = Arc::new(Progress::default());
+    let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
+    signals.thread_block()?;
+    let interruptible = Arc::clone(&progress);
+    std::thread::spawn(move || {
+        if signals.wait().is_ok() {
+            interruptible.interrupt();
+        }
+        if signals.wait().is_ok() {
+            std::process::exit(super::INTERRUPTED.into());
+        }
+    });
+
+    let style = ProgressStyle::with_template("{wide_bar} {percent:>3}%  {elapsed} gone, about {eta} left")?;
+    let (running, ended) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        let progress = &progress;
+        scope.spawn(move || {
+            // The bar draws only on a terminal.
+            let bar = ProgressBar::new(STEPS).with_style(style);
+            while ended.recv_timeout(REDRAW) == Err(RecvTimeoutError::Timeout) {
+                bar.set_position((progress.fraction() * STEPS as f64) as u64);
+            }
+            bar.finish_and_clear();
+        });
+        let _running = running;
+        Ok(batch.run(jobs, progress)?)
+    })
+}

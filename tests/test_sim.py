@@ -1,0 +1,109 @@
+"""`veroce sim` as a command: its files, its capture as others read it, and its interruption."""
+
+import json
+import re
+import signal
+import xml.etree.ElementTree as ET
+from pathlib import Path
+
+from support import REPOSITORY, need_programs
+
+INCAST = """
+version = 1
+title = "<b>&"
+fabric.topology = "star:4"
+switch = { queue-limit = "40KB", xoff = "40KB" }
+workload.w = { kind = "incast", size = "100KB" }
+variant = [
+    { name = "trimmed", switch.trimming = true },
+    { name = "paused", switch.flow-control = "pfc", transport.protocol = "rocev2" },
+    { name = "v1", switch.flow-control = "pause", transport.protocol = "rocev1" },
+]
+"""
+
+
+def test_a_printed_study_gives_the_same_report(local, directory):
+    assert "trimming" in local.run("veroce", "sim").stdout
+    (directory / "mine.toml").write_text(local.run("veroce", "sim", "trimming", "--print").stdout)
+    report = local.run("veroce", "sim", "trimming", "--json").stdout
+    assert report == local.run("veroce", "sim", "mine.toml", "--json", "--jobs", 1).stdout
+    assert {run["outcome"] for run in json.loads(report)["runs"]} == {"finished"}
+
+
+def test_the_manuals_scenario_runs(local, directory):
+    manual = (REPOSITORY / "docs/simulator.md").read_text()
+    (directory / "s.toml").write_text(manual.split("```toml")[1].split("```")[0])
+    report = local.run("veroce", "sim", "s.toml", "--json", "--set", "workload.shuffle.size=1", "--seed", 1)
+    assert len(json.loads(report.stdout)["runs"]) == 6
+
+
+def test_a_matrix_gives_an_fct_file(local, directory):
+    (directory / "m.cm").write_text("Nodes 16\nConnections 1\n0->15 start 1000000 size 4096\n")
+    files = ["--topology", "fat-tree:4", "--flows", "m.cm", "--fct", "fct.txt"]
+    local.run("veroce", "sim", *files, "--protocol", "rocev2", "--cc", "dcqcn", "--pfc")
+    time = int(6 * (4194 + 86) * 0.08 + 12_000)
+    assert (directory / "fct.txt").read_text() == f"0b000001 0b000f01 10000 100 4096 1000 {time} {time}\n"
+
+
+def test_the_page_is_self_contained_and_its_charts_are_xml(local, directory):
+    (directory / "s.toml").write_text(INCAST)
+    local.run("veroce", "sim", "s.toml", "--html", "s.html", "--svg", "charts")
+    page = (directory / "s.html").read_text()
+    assert not re.search(r"<script|<link|src=|href=|<b>|NaN|inf\b", page)
+    charts = sorted((directory / "charts").iterdir())
+    assert [chart.stem for chart in charts] == ["fct-w", "links", "queue", "summary", "throughput-w"]
+    for chart in charts:
+        assert ET.parse(chart).getroot().tag.endswith("svg")
+        assert chart.read_text() in page
+
+
+def capture(local, directory, variant, link):
+    (directory / "s.toml").write_text(INCAST)
+    words = ["s.toml", "--variant", variant, "--pcap", "link.pcap", "--link", link, "--json"]
+    return json.loads(local.run("veroce", "sim", *words).stdout)["runs"][0]
+
+
+def test_veroce_decode_reads_every_packet_of_a_capture(local, directory):
+    for variant in ("trimmed", "paused", "v1"):
+        run = capture(local, directory, variant, "host0-switch0")
+        lines = local.run("veroce", "decode", "--json", "link.pcap").stdout.splitlines()
+        packets = [json.loads(line) for line in lines]
+        assert len(packets) >= run["packets"]["delivered"]
+        assert {packet["icrc"] for packet in packets} == {"ok"}
+
+
+def test_wireshark_reads_writes_and_pause_frames(local, directory):
+    need_programs("tshark")
+    capture(local, directory, "paused", "host1-switch0")
+    fields = ["-e", "infiniband.bth.opcode", "-e", "macc.cbfc.pause_time.c3"]
+    rows = local.run("tshark", "-r", "link.pcap", "-T", "fields", *fields).stdout.splitlines()
+    assert (rows.count("6\t"), rows.count("7\t"), rows.count("8\t")) == (1, 23, 1)
+    assert rows.count("\t65535") == rows.count("\t0") > 0
+
+
+def test_an_interrupted_run_keeps_what_it_has(local, directory):
+    endless = 'workload.long = { kind = "flows", from = 1, to = 2, size = "1TB" }\n'
+    (directory / "s.toml").write_text(INCAST + endless)
+    process = local.start("veroce", "sim", "s.toml", "--json", "--jobs", 1, "--html", "s.html")
+    threads = Path(f"/proc/{process.pid}/task")
+    process.wait_until(lambda: len(list(threads.iterdir())) > 1, "watching for signals")
+    process.signal(signal.SIGINT)
+    result = process.wait(check=False)
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["runs_skipped"], report["runs"][0]["outcome"]) == (130, 2, "interrupted")
+    assert report["runs"][0]["workloads"][1]["unfinished"] == 1
+    assert "did not finish" in (directory / "s.html").read_text()
+
+
+def test_mistakes_are_found_before_the_run(local, directory):
+    (directory / "s.toml").write_text(INCAST.replace("100KB", "1TB"))
+    for words, cause in [
+        (["s.toml", "--html", "nowhere/s.html"], "cannot write nowhere/s.html"),
+        (["s.toml", "--fct", "fct.txt"], "help: choose one with --variant"),
+        (["s.toml", "--variant", "v1", "--pcap", "p", "--link", "0-1"], "no link joins host0 and host1"),
+        (["s.toml", "--cc", "dcqnc"], "did you mean `dcqcn`?"),
+        (["incats"], "help: the studies are"),
+    ]:
+        result = local.run("veroce", "sim", *words, check=False)
+        assert result.returncode == 1
+        assert cause in result.stderr
