@@ -26,3 +26,8 @@ pub use paths::{PathState, PathStatus};
 /// The first is the default.
 static ALGORITHMS: &[&Definition] =
     &[&window::DEFINITION, &dcqcn::DEFINITION, &aimd::DEFINITION, &none::DEFINITION];
+
+/// The manual's example is compiled and run with the other documentation tests.
+#[cfg(doctest)]
+#[doc = include_str!("../../../../docs/congestion.md")]
+struct Manual;
