@@ -124,6 +124,8 @@ pub(crate) struct Congestion {
     paced_until: Option<Instant>,
     /// The path that the acknowledgment being read names with BECN.
     marked: Option<PathId>,
+    /// It has retried, and no acknowledgment has come since.
+    is_unanswered: bool,
 }
 
 impl Congestion {
@@ -216,6 +218,7 @@ impl Congestion {
 
     /// Grants one packet whatever the window says, on a path that is not the one in favour.
     pub fn open_for_probe(&mut self, now: Instant) -> Burst {
+        self.is_unanswered = true;
         let path = self.paths.another(now);
         Burst {
             port: self.paths[path].port,
@@ -268,6 +271,7 @@ impl Congestion {
 
     /// Starts reading an acknowledgment that came from `port`.
     pub fn begin_ack(&mut self, header: &Header, port: u16) {
+        self.is_unanswered = false;
         self.marked = if header.bth.becn { self.named_path(port) } else { None };
     }
 
@@ -327,6 +331,10 @@ impl Congestion {
 
     /// The source port and the header of an RTT probe that is due.
     pub fn due_probe(&mut self, now: Instant, link: &Link) -> Option<(u16, RttEth)> {
+        // Each retry doubts another path. Probing them all would multiply the load on a peer that is only slow.
+        if self.is_unanswered {
+            return None;
+        }
         let path = self.paths.due_probe(now, &link.settings, || self.rtt.rto(&link.settings.platform))?;
         Some((
             self.paths[path].port,
