@@ -121,8 +121,14 @@ def test_rping_connects_over_rocev1(make_lab, on_one_host):
 
 def test_rocev1_says_that_it_does_not_route(make_lab):
     lab = make_lab("routed")
-    result = converse(lab.a, lab.b, ("--protocol", "rocev1"), *pingpong(), check=False)
-    assert result.returncode != 0 and "RoCEv1 does not route" in result.stderr
+    run = ("veroce", "run", "--protocol", "rocev1", "--")
+    server = lab.b.start(*run, *pingpong(), root=True)
+    server.wait_for_port(PINGPONG_PORT)
+    assert lab.a.run(*run, *pingpong(), lab.b.address, root=True, check=False).returncode != 0
+    # The server is the first to name its peer.
+    assert "RoCEv1 does not route" in server.wait(check=False).stderr
+    rping = lab.a.start(*run, "rping", "-c", "-a", lab.b.address, root=True)
+    rping.wait_for_output("RoCEv1 does not route")
 
 
 def test_frames_carry_the_tag_and_no_udp_checksum(make_lab, directory):

@@ -87,7 +87,7 @@ impl Engine {
         Ok(())
     }
 
-    pub(crate) fn check_route(&self, route: &Route) -> Result<(), Error> {
+    pub(crate) fn check_route(&mut self, route: &Route) -> Result<(), Error> {
         if !self.interface.addresses().contains(&route.source) {
             return Err(Error::invalid(format!(
                 "{} is not an address of {}; use one of its GIDs",
@@ -103,6 +103,9 @@ impl Engine {
                 "{} is not the address of one host; give the peer's GID",
                 route.destination
             )));
+        }
+        if self.settings.protocol == veroce_wire::Protocol::RoceV1 {
+            self.resources.network.check_segment(self.clock.now(), route.source, route.destination)?;
         }
         Ok(())
     }

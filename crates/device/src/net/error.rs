@@ -1,8 +1,10 @@
 //! Why a device cannot use the network.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
+
+use super::Diagnosis;
 
 /// Why a device cannot use the network. The message gives the cause, then a `help:` line with the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -55,6 +57,8 @@ pub enum NetError {
         "an 802.1Q tag needs the packet datapath\nhelp: add --datapath packet, or pick one of the kernel's VLAN interfaces with --device"
     )]
     TagNeedsPackets,
+    #[error("cannot reach {peer}: {}\nhelp: {}", Diagnosis::NotRoutable, Diagnosis::NotRoutable.help())]
+    NotRoutable { peer: IpAddr },
     #[error("cannot write the capture {}: {cause}\nhelp: give --pcap a file that you may create", .path.display())]
     Capture { path: PathBuf, cause: io::Error },
     #[error("cannot {action}: {cause}\nhelp: {}", remedy(.cause))]
@@ -73,6 +77,7 @@ impl NetError {
             Self::TooManyProcesses { .. } => libc::EUSERS,
             Self::Unanswered { .. } => libc::ETIMEDOUT,
             Self::NeedsRawSockets => libc::EPERM,
+            Self::NotRoutable { .. } => libc::ENETUNREACH,
             Self::NotEthernet { .. } | Self::TagNeedsPackets => libc::EINVAL,
             Self::Capture { cause, .. } | Self::System { cause, .. } => {
                 cause.raw_os_error().unwrap_or(libc::EIO)

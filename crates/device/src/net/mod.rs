@@ -235,6 +235,20 @@ impl Network {
         self.probes.diagnose(now, envelope, packet_len, self.interface.index(), heard)
     }
 
+    /// Checks that no router lies between, which RoCEv1 needs. It also starts to resolve the neighbour.
+    pub fn check_segment(
+        &mut self,
+        now: Instant,
+        source: IpAddr,
+        destination: IpAddr,
+    ) -> Result<(), NetError> {
+        let envelope = Envelope { protocol: Protocol::RoceV1, source, destination, ..self.batch.envelope };
+        match self.output.datapath.diagnose(now, &envelope) {
+            Some(Diagnosis::NotRoutable) => Err(NetError::NotRoutable { peer: destination }),
+            _ => Ok(()),
+        }
+    }
+
     /// Makes CM requests for a service come to this process alone, until the claim is dropped.
     pub fn claim_service(&self, service_id: u64) -> Result<ServiceClaim, NetError> {
         self.group.claim_service(service_id)
