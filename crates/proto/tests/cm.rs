@@ -220,7 +220,18 @@ fn a_port_without_a_listener_is_refused_without_state() {
     pair.ends[SERVER].unlisten(PortSpace::TCP, address("0.0.0.0:7174"));
     pair.connect(&offer(11, b""));
     assert!(matches!(pair.event(CLIENT).1, Event::Rejected { reason: RejectReason::INVALID_SERVICE_ID, .. }));
+    assert_eq!(pair.now, Instant::ZERO + Duration::from_millis(620));
     assert_eq!(pair.ends[SERVER].connection_count(), 0);
+}
+
+#[test]
+fn a_listener_may_start_half_a_second_late() {
+    let mut pair = Pair::veroce();
+    pair.ends[SERVER].unlisten(PortSpace::TCP, address("0.0.0.0:7174"));
+    pair.connect(&offer(11, b""));
+    pair.run_for(SECOND / 2);
+    assert!(pair.ends[SERVER].listen(PortSpace::TCP, address("0.0.0.0:7174"), Service::Rc));
+    assert!(matches!(pair.event(SERVER).1, Event::Requested { .. }));
 }
 
 #[test]

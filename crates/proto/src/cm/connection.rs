@@ -233,6 +233,11 @@ impl Connection {
                     step,
                 );
             }
+            (
+                Message::Rej(Rej { reason: RejectReason::INVALID_SERVICE_ID, .. })
+                | Message::SidrRep(SidrRep { status: SidrStatus::UNSUPPORTED, .. }),
+                State::Requesting(retry),
+            ) if retry.is_early() => {}
             (Message::SidrRep(rep), State::Requesting(_)) => self.on_resolution(rep, step),
             (Message::Rtu(rtu), State::Accepted(_)) if rtu.local_id == self.remote_id => {
                 let _ = self.establish(step);

@@ -42,6 +42,12 @@ impl Retry {
         true
     }
 
+    /// Whether "nothing listens" is still worth asking again: for five tries, or 0.6 s. Programs such as
+    /// perftest listen and connect at the same moment, and count on a card's connecting being the slower.
+    pub fn is_early(&self) -> bool {
+        self.wait < LONGEST_WAIT / 2
+    }
+
     /// An MRA shows that the peer lives. We keep repeating, because a REJ is never repeated unasked and
     /// because the peer may die; only the first MRA sets how long that can go on.
     pub fn extend(&mut self, now: Instant, service_timeout: Timeout) {

@@ -34,7 +34,8 @@ pub struct Cm {
     link_mtu: Mtu,
     random: Box<dyn FnMut() -> u32 + Send>,
     listeners: HashMap<(PortSpace, SocketAddr), Listener>,
-    connections: HashMap<CommId, Connection>,
+    /// Not a hash table, which would double once more long after its size had settled.
+    connections: BTreeMap<CommId, Connection>,
     /// Passive connections by their peer's id, which is all that a repeated request has.
     requests: HashMap<(IpAddr, CommId), CommId>,
     /// The protocol agreed with each remote QP.
@@ -53,7 +54,7 @@ impl Cm {
             link_mtu: Mtu::MAX,
             random: Box::new(random),
             listeners: HashMap::new(),
-            connections: HashMap::new(),
+            connections: BTreeMap::new(),
             requests: HashMap::new(),
             agreed: BTreeMap::new(),
             timers: BTreeSet::new(),
