@@ -1,0 +1,265 @@
+/* The asynchronous API, with both ends in one process. Linux passes the same cases. */
+#include "ids.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <pthread.h>
+
+struct pair {
+    struct rdma_event_channel *client_events, *server_events;
+    struct rdma_cm_id *listener, *client, *server;
+    struct rdma_addrinfo *address;
+};
+
+static uint8_t last_data[256];
+
+/* Takes the next event, which must be of this type, and acknowledges it. */
+static struct rdma_cm_event next(struct rdma_event_channel *channel, enum rdma_cm_event_type type)
+{
+    struct rdma_cm_event *event;
+    EQUAL(rdma_get_cm_event(channel, &event), 0);
+    struct rdma_cm_event copy = *event;
+    if (copy.param.conn.private_data)
+        memcpy(last_data, copy.param.conn.private_data, copy.param.conn.private_data_len);
+    EQUAL(rdma_ack_cm_event(event), 0);
+    EQUAL(copy.event, type);
+    return copy;
+}
+
+static struct pair listen_in(enum rdma_port_space space)
+{
+    struct pair pair = {rdma_create_event_channel(), rdma_create_event_channel()};
+    pair.address = lookup("7502", 0, space);
+    EQUAL(rdma_create_id(pair.server_events, &pair.listener, &last_data, space), 0);
+    EQUAL(rdma_bind_addr(pair.listener, pair.address->ai_dst_addr), 0);
+    EQUAL(rdma_listen(pair.listener, 0), 0);
+    return pair;
+}
+
+static void resolve(struct pair *pair)
+{
+    EQUAL(rdma_create_id(pair->client_events, &pair->client, NULL, pair->listener->ps), 0);
+    EQUAL(rdma_resolve_addr(pair->client, NULL, pair->address->ai_dst_addr, 2000), 0);
+    next(pair->client_events, RDMA_CM_EVENT_ADDR_RESOLVED);
+    EQUAL(rdma_resolve_route(pair->client, 2000), 0);
+    next(pair->client_events, RDMA_CM_EVENT_ROUTE_RESOLVED);
+}
+
+static void give_qp(struct rdma_cm_id *id)
+{
+    struct ibv_qp_init_attr attr = small_qp(id->qp_type);
+    EQUAL(rdma_create_qp(id, NULL, &attr), 0);
+}
+
+static struct rdma_cm_event ask(struct pair *pair, struct rdma_conn_param *param)
+{
+    resolve(pair);
+    give_qp(pair->client);
+    EQUAL(rdma_connect(pair->client, param), 0);
+    struct rdma_cm_event request = next(pair->server_events, RDMA_CM_EVENT_CONNECT_REQUEST);
+    pair->server = request.id;
+    give_qp(pair->server);
+    return request;
+}
+
+static void establish(struct pair *pair)
+{
+    ask(pair, NULL);
+    EQUAL(rdma_accept(pair->server, NULL), 0);
+    next(pair->client_events, RDMA_CM_EVENT_ESTABLISHED);
+    next(pair->server_events, RDMA_CM_EVENT_ESTABLISHED);
+}
+
+static void destroy(struct rdma_cm_id **id)
+{
+    if (*id)
+        rdma_destroy_ep(*id);
+    *id = NULL;
+}
+
+static void finish(struct pair *pair)
+{
+    destroy(&pair->client);
+    destroy(&pair->server);
+    destroy(&pair->listener);
+    rdma_freeaddrinfo(pair->address);
+    rdma_destroy_event_channel(pair->client_events);
+    rdma_destroy_event_channel(pair->server_events);
+}
+
+CASE(a_handshake_carries_parameters_and_private_data)
+{
+    struct pair pair = listen_in(RDMA_PS_TCP);
+    uint8_t data[196];
+    memset(data, 0x5A, sizeof data);
+    struct rdma_conn_param param = {data, 56, .responder_resources = 2, .initiator_depth = 4, .retry_count = 5};
+    struct rdma_cm_event event = ask(&pair, &param);
+    CHECK(event.listen_id == pair.listener && pair.server->context == &last_data);
+    CHECK(event.param.conn.private_data_len == 56 && !memcmp(last_data, data, 56));
+    CHECK(event.param.conn.responder_resources == 4 && event.param.conn.initiator_depth == 2);
+    EQUAL(event.param.conn.qp_num, pair.client->qp->qp_num);
+    EQUAL(rdma_get_dst_port(pair.server), rdma_get_src_port(pair.client));
+    EQUAL(rdma_get_src_port(pair.server), rdma_get_dst_port(pair.client));
+
+    param = (struct rdma_conn_param){data, 196, .responder_resources = 4, .initiator_depth = 1, .rnr_retry_count = 3};
+    EQUAL(rdma_accept(pair.server, &param), 0);
+    event = next(pair.client_events, RDMA_CM_EVENT_ESTABLISHED);
+    CHECK(event.param.conn.private_data_len == 196 && !memcmp(last_data, data, 196));
+    next(pair.server_events, RDMA_CM_EVENT_ESTABLISHED);
+    struct ibv_qp_attr client = attributes_of(pair.client->qp), server = attributes_of(pair.server->qp);
+    CHECK(client.qp_state == IBV_QPS_RTS && server.qp_state == IBV_QPS_RTS);
+    CHECK(client.max_rd_atomic == 4 && client.max_dest_rd_atomic == 1 && server.max_rd_atomic == 1);
+    CHECK(client.rnr_retry == 3 && server.retry_cnt == 5);
+    EQUAL(client.path_mtu, pair.client->route.path_rec->mtu);
+    finish(&pair);
+}
+
+CASE(a_disconnection_flushes_and_reaches_both_ends)
+{
+    struct pair pair = listen_in(RDMA_PS_TCP);
+    struct ibv_wc wc;
+    establish(&pair);
+    EQUAL(rdma_post_recvv(pair.client, NULL, NULL, 0), 0);
+    EQUAL(rdma_disconnect(pair.client), 0);
+    CHECK(rdma_get_recv_comp(pair.client, &wc) == 1 && wc.status == IBV_WC_WR_FLUSH_ERR);
+    next(pair.server_events, RDMA_CM_EVENT_DISCONNECTED);
+    EQUAL(rdma_disconnect(pair.server), 0);
+    next(pair.client_events, RDMA_CM_EVENT_DISCONNECTED);
+    finish(&pair);
+}
+
+CASE(destroying_an_id_tells_its_peer)
+{
+    struct pair pair = listen_in(RDMA_PS_TCP);
+    establish(&pair);
+    destroy(&pair.server);
+    next(pair.client_events, RDMA_CM_EVENT_DISCONNECTED);
+    destroy(&pair.client);
+
+    ask(&pair, NULL);
+    destroy(&pair.server);
+    EQUAL(next(pair.client_events, RDMA_CM_EVENT_REJECTED).status, CONSUMER);
+    destroy(&pair.client);
+
+    resolve(&pair);
+    give_qp(pair.client);
+    EQUAL(rdma_connect(pair.client, NULL), 0);
+    CHECK(readable(pair.server_events->fd, 60000));
+    destroy(&pair.listener);
+    CHECK(!readable(pair.server_events->fd, 0));
+    EQUAL(next(pair.client_events, RDMA_CM_EVENT_REJECTED).status, CONSUMER);
+    finish(&pair);
+}
+
+CASE(misuse_is_refused)
+{
+    struct pair pair = listen_in(RDMA_PS_TCP);
+    uint8_t data[57] = {0};
+    EQUAL(rdma_create_id(pair.client_events, &pair.client, NULL, RDMA_PS_TCP), 0);
+    FAILS(rdma_bind_addr(pair.client, pair.address->ai_dst_addr), EADDRINUSE);
+    struct sockaddr_in elsewhere = {AF_INET, 0, {htonl(0xC0000201)}};
+    EQUAL(rdma_bind_addr(pair.client, (struct sockaddr *)&elsewhere), -1);
+    destroy(&pair.client);
+    resolve(&pair);
+    FAILS(rdma_connect(pair.client, NULL), EINVAL);
+    FAILS(rdma_disconnect(pair.client), EINVAL);
+    give_qp(pair.client);
+    FAILS(rdma_connect(pair.client, &(struct rdma_conn_param){.initiator_depth = 200}), EINVAL);
+    FAILS(rdma_connect(pair.client, &(struct rdma_conn_param){data, sizeof data}), EINVAL);
+    finish(&pair);
+}
+
+CASE(an_id_takes_its_events_to_another_channel)
+{
+    struct pair pair = listen_in(RDMA_PS_TCP);
+    struct rdma_cm_event *event;
+    EQUAL(fcntl(pair.client_events->fd, F_SETFL, O_NONBLOCK), 0);
+    FAILS(rdma_get_cm_event(pair.client_events, &event), EAGAIN);
+    EQUAL(rdma_create_id(pair.client_events, &pair.client, NULL, RDMA_PS_TCP), 0);
+    EQUAL(rdma_resolve_addr(pair.client, NULL, pair.address->ai_dst_addr, 2000), 0);
+    CHECK(readable(pair.client_events->fd, 60000));
+    EQUAL(rdma_migrate_id(pair.client, pair.server_events), 0);
+    CHECK(!readable(pair.client_events->fd, 0));
+    CHECK(next(pair.server_events, RDMA_CM_EVENT_ADDR_RESOLVED).id == pair.client);
+    EQUAL(rdma_migrate_id(pair.client, NULL), 0);
+    EQUAL(rdma_resolve_route(pair.client, 2000), 0);
+    EQUAL(pair.client->event->event, RDMA_CM_EVENT_ROUTE_RESOLVED);
+    finish(&pair);
+}
+
+CASE(a_datagram_service_names_its_qp)
+{
+    struct pair pair = listen_in(RDMA_PS_UDP);
+    ask(&pair, &(struct rdma_conn_param){"who?", 5});
+    EQUAL(strcmp((char *)last_data, "who?"), 0);
+    EQUAL(rdma_accept(pair.server, &(struct rdma_conn_param){"me", 3}), 0);
+    struct rdma_ud_param found = next(pair.client_events, RDMA_CM_EVENT_ESTABLISHED).param.ud;
+    CHECK(found.qp_num == pair.server->qp->qp_num && found.qkey == RDMA_UDP_QKEY);
+    EQUAL(strcmp((char *)last_data, "me"), 0);
+    CHECK(!memcmp(&found.ah_attr.grh.dgid, &pair.server->route.addr.addr.ibaddr.sgid, 16));
+    finish(&pair);
+}
+
+static void *wait_for_ever(void *channel)
+{
+    next(channel, RDMA_CM_EVENT_DEVICE_REMOVAL);
+    return NULL;
+}
+
+CASE(a_waiting_thread_can_be_cancelled)
+{
+    struct pair pair = listen_in(RDMA_PS_TCP);
+    pthread_t thread;
+    void *outcome;
+    EQUAL(pthread_create(&thread, NULL, wait_for_ever, pair.server_events), 0);
+    EQUAL(pthread_cancel(thread), 0);
+    CHECK(pthread_join(thread, &outcome) == 0 && outcome == PTHREAD_CANCELED);
+    establish(&pair);
+    finish(&pair);
+}
+
+/* The cases from here on are about veroce alone. */
+
+CASE(what_is_left_out_says_so)
+{
+    extern int rsocket(int, int, int);
+    struct pair pair = listen_in(RDMA_PS_UDP);
+    FAILS(rsocket(AF_INET, SOCK_STREAM, 0), EOPNOTSUPP);
+    FAILS(rdma_create_id(NULL, &pair.client, NULL, RDMA_PS_IPOIB), EOPNOTSUPP);
+    finish(&pair);
+}
+
+static long descriptors(void)
+{
+    long count = 0;
+    DIR *directory = opendir("/proc/self/fd");
+    while (readdir(directory))
+        count++;
+    closedir(directory);
+    return count;
+}
+
+static long resident_kib(void)
+{
+    long pages;
+    FILE *statm = fopen("/proc/self/statm", "r");
+    EQUAL(fscanf(statm, "%*d %ld", &pages), 1);
+    fclose(statm);
+    return pages * (getpagesize() / 1024);
+}
+
+CASE(churn)
+{
+    struct pair pair = listen_in(RDMA_PS_TCP);
+    for (int done = 1; done <= 12000; done++) {
+        establish(&pair);
+        EQUAL(rdma_disconnect(pair.client), 0);
+        next(pair.server_events, RDMA_CM_EVENT_DISCONNECTED);
+        destroy(&pair.server);
+        next(pair.client_events, RDMA_CM_EVENT_DISCONNECTED);
+        destroy(&pair.client);
+        if (done == 2000 || done == 12000)
+            printf("%ld %ld\n", descriptors(), resident_kib());
+    }
+    finish(&pair);
+}
