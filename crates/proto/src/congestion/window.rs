@@ -46,7 +46,7 @@ fn build(given: &mut Parameters<'_>, environment: &Environment) -> Result<Box<dy
     let bdp = platform.base_rtt.map(|rtt| platform.line_rate.bytes_in(rtt));
     let (target, share) = match platform.base_rtt {
         Some(rtt) => (rtt * 3 / 4, 0),
-        None => (Duration::from_micros(700), 128 << 10),
+        None => (Duration::from_micros(900), 128 << 10),
     };
     let target = given.get("target", target, parse_duration)?;
     let share = given.get("share", share, parse_size)? as f64 / contexts;
@@ -84,7 +84,7 @@ struct Window {
     max: f64,
     receive_capacity: f64,
     window: f64,
-    /// No congestion has been met yet, so the window doubles each round.
+    /// No congestion has been met yet, so the window grows by half each round.
     starting: bool,
     calm_rounds: u32,
     wary_rounds: u32,
@@ -208,7 +208,12 @@ impl Window {
         let near_loss = (LOSS_KEEP * 0.9..1.25).contains(&(self.window / self.loss_ceiling));
         self.starting &= fullness < 1.0;
         if self.starting {
-            return self.window;
+            return self.window / 2.0;
+        }
+        if fullness >= 1.0 && self.share > 0.0 {
+            // Flows in a full buffer are evened out by loss alone, which works best if all grow alike.
+            self.calm_rounds = 0;
+            return (self.packet / 5.0).min(self.window / 8.0);
         }
         if was_cut || near_loss || fullness >= 1.0 || self.wary_rounds > 0 {
             self.calm_rounds = 0;
@@ -240,6 +245,8 @@ impl Algorithm for Window {
         let bytes = f64::from(ack.bytes);
         if let Some(rtt) = ack.rtt {
             self.measure(now, rtt.into(), bytes);
+            // Judged once a round, many flows that start together would overshoot twice before they saw it.
+            self.starting &= rtt.as_nanos() as f64 - self.base_rtt() < self.target.max(self.base_rtt() / 4.0);
         }
         if self.draining_until.take_if(|until| *until <= now).is_some() {
             self.round = Round::default();
