@@ -96,6 +96,25 @@ def test_rocev2_over_ipv6_satisfies_tshark(make_lab):
     assert agree(lab.b, "wire.pcap")["psn"] == len(records)
 
 
+def test_our_cm_satisfies_tshark_and_joins_the_directions(make_lab):
+    need_programs("rping")
+    lab = make_lab("routed", mtu=1500)
+    rping = ("veroce", "run", "--", "rping", "-a", lab.b.address, "-C", 2, "-d")
+    with recording(lab, "wire.pcap"):
+        server = lab.b.start("stdbuf", "-oL", *rping, "-s")
+        server.wait_for_output("rdma_listen")
+        # It prints that just before it listens.
+        server.wait_until(lambda: lab.a.run(*rping, "-c", check=False).returncode == 0, "a client's success")
+        server.wait()
+    records = decode(lab.b, "wire.pcap")
+    assert {record.get("cm") for record in records} >= {"REQ", "REP", "RTU", "DREQ"}
+    assert {"cm_source_port", "cm_starting_psn", "cm_target_ack_delay"} <= set(agree(lab.b, "wire.pcap"))
+    assert_scapy_confirms_icrcs(lab.b.directory / "wire.pcap", records)
+    assert dissector_agrees(lab.b, "wire.pcap")
+    named = [record["cm_qp"] for record in records if record.get("cm") in ("REQ", "REP")]
+    assert {direction["dest_qp"] for direction in summary(lab.b, "wire.pcap")} == set(named[-2:])
+
+
 def test_rocev1_satisfies_tshark(make_lab):
     lab = make_lab("direct", mtu=1500)
     with recording(lab, "wire.pcap"):

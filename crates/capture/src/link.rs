@@ -51,7 +51,7 @@ pub struct Link<'a> {
     pub source: [u8; 6],
     /// The outermost tag, whose priority is the one that switches obey.
     pub vlan: Option<Vlan>,
-    /// The interface and the direction, where the framing names them.
+    /// Where it was seen: the interface and the direction if the framing names them, or else the last hop.
     pub tap: u32,
     pub ether_type: u16,
     pub payload: &'a [u8],
@@ -67,7 +67,12 @@ impl<'a> Link<'a> {
         let ip = |at: usize| Some(if frame.get(at)? >> 4 == 4 { IPV4 } else { IPV6 });
         let outgoing = |at: usize| u32::from(frame.get(at) == Some(&OUTGOING));
         let (source, tap, ether_type, len) = match link_type {
-            LinkType::Ethernet => (mac(6)?, 0, word(frame, 12)?, 14),
+            LinkType::Ethernet => (
+                mac(6)?,
+                u32::from(word(frame, 8)?) << 16 | u32::from(word(frame, 10)?),
+                word(frame, 12)?,
+                14,
+            ),
             LinkType::Cooked => (mac(6)?, outgoing(1), word(frame, 14)?, 16),
             LinkType::CookedV2 => {
                 (mac(12)?, u32::from(word(frame, 6)?) << 1 | outgoing(10), word(frame, 0)?, 20)

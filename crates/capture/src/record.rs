@@ -25,7 +25,7 @@ pub struct Record<'a> {
     /// What it is.
     pub body: Body<'a>,
     pub(crate) since_start_nanos: i64,
-    /// Tells apart the interfaces and directions of one capture.
+    /// Tells apart the places at which one capture saw a packet.
     pub(crate) tap: (u32, u32),
 }
 
@@ -121,6 +121,7 @@ impl<'a> Frame<'a> {
 }
 
 /// Packet `index` of a datagram, if it has one and that was captured.
+#[inline(always)]
 fn packet<'a>(datagram: &Datagram<'a>, division: Division, index: usize) -> Option<Body<'a>> {
     let each = if let Division::Every(each) = division { each } else { datagram.len };
     let (start, end) = (index * each, datagram.len.min((index + 1) * each));
@@ -148,6 +149,7 @@ fn packet<'a>(datagram: &Datagram<'a>, division: Division, index: usize) -> Opti
 
 impl<'a> Transport<'a> {
     /// Reads what was captured of a packet of `len` bytes.
+    #[inline(always)]
     fn parse(envelope: Envelope, bytes: &'a [u8], len: usize) -> Option<Self> {
         let protocol = envelope.protocol;
         let opcode = Opcode::new(bytes[0], protocol);

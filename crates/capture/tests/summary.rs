@@ -156,13 +156,16 @@ fn connections_between_two_hosts_are_told_apart_by_their_psns() {
 }
 
 #[test]
-fn a_packet_seen_on_two_interfaces_is_no_retransmission() {
+fn a_packet_seen_on_two_interfaces_or_hops_is_no_retransmission() {
     let on = |interface: u8, frame: &[u8]| {
         [&frame[12..14], &[0, 0, 0, 0, 0, interface], &[0; 12], &frame[14..]].concat()
     };
     let frames = conversation(Protocol::RoceV2, "0 1 2 n1 1 2");
     let twice: Vec<_> = frames.iter().flat_map(|frame| [on(2, frame), on(3, frame)]).collect();
-    let report = summarize(&pcap(276, 1 << 16, &twice));
-    assert_eq!(report["copies"], 6);
-    assert_eq!(trouble(&report["connections"][0]["directions"][0]), "lost 1, needed 1, needless 1");
+    let routed: Vec<_> =
+        frames.iter().flat_map(|frame| [frame.clone(), [&[4; 12], &frame[12..]].concat()]).collect();
+    for report in [summarize(&pcap(276, 1 << 16, &twice)), summarize(&whole(&routed))] {
+        assert_eq!(report["copies"], 6);
+        assert_eq!(trouble(&report["connections"][0]["directions"][0]), "lost 1, needed 1, needless 1");
+    }
 }

@@ -34,7 +34,8 @@ impl File {
 
     pub fn next_frame(&self, input: &mut Input) -> Result<Option<(Origin, Range<usize>)>, Error> {
         let Some(header) = input.next::<16>()? else { return Ok(None) };
-        let [seconds, ticks, captured, len] = [0, 4, 8, 12].map(|at| self.order.number(&header[at..at + 4]));
+        let word = |at: usize| self.order.number(&header[at..at + 4]);
+        let (seconds, ticks, captured, len) = (word(0), word(4), word(8), word(12));
         input.read_record(captured as usize)?;
         let origin = Origin {
             time: Duration::from_secs(seconds) + Duration::from_nanos(ticks * self.nanos_per_tick),

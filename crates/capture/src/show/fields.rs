@@ -3,7 +3,7 @@
 use veroce_wire::{Envelope, Header, Layout, Protocol};
 
 use super::Value::{Flag, Seconds, Text};
-use super::{Octets, Visit, hex, number, qp, verdict};
+use super::{Octets, Visit, headers, hex, number, qp, verdict};
 use crate::{Body, IcrcCheck, Pause, Record, Transport};
 
 pub fn visit(record: &Record, put: &mut Visit) {
@@ -69,7 +69,7 @@ fn transport(packet: &Transport, put: &mut Visit) {
     if protocol == Protocol::Veroce {
         put("BTH", &[("retransmission", Flag(bth.retransmission))]);
     }
-    for which in packet.layout {
+    for which in headers(packet.layout) {
         extension(protocol, &packet.header, which, put);
     }
     if let Some(mad) = packet.cm() {

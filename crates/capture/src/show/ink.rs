@@ -61,9 +61,14 @@ impl Ink {
     /// The last `len` digits of a number.
     #[inline(always)]
     pub fn digits<const RADIX: u64>(&mut self, mut number: u64, len: usize) -> &mut Self {
-        for digit in self.extend(len).iter_mut().rev() {
-            *digit = b"0123456789abcdef"[(number % RADIX) as usize];
-            number /= RADIX;
+        let pairs = const { &pairs(RADIX as usize) };
+        let (odd, rest) = self.extend(len).as_rchunks_mut();
+        for pair in rest.iter_mut().rev() {
+            *pair = pairs[(number % (RADIX * RADIX)) as usize];
+            number /= RADIX * RADIX;
+        }
+        if let [digit] = odd {
+            *digit = pairs[(number % RADIX) as usize][1];
         }
         self
     }
@@ -89,4 +94,14 @@ impl Ink {
 #[inline(always)]
 fn decimal_len(number: u64) -> usize {
     (number | 1).ilog10() as usize + 1
+}
+
+/// The two digits of each number below the radix's square.
+const fn pairs(radix: usize) -> [[u8; 2]; 256] {
+    let (digits, mut table, mut number) = (b"0123456789abcdef", [[0; 2]; 256], 0);
+    while number < radix * radix {
+        table[number] = [digits[number / radix], digits[number % radix]];
+        number += 1;
+    }
+    table
 }

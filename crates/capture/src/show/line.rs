@@ -5,7 +5,7 @@ use veroce_wire::{
 };
 
 use super::ink::Ink;
-use super::{Octets, verdict};
+use super::{Octets, headers, verdict};
 use crate::{Body, IcrcCheck, Pause, Record, Transport};
 
 /// A SACK's line names at most this many stretches of missing packets.
@@ -65,7 +65,7 @@ fn transport(packet: &Transport, line: &mut Ink) {
             Some(opcode) => line.show(opcode),
             None => line.text("opcode ").hex(packet.bytes[0]),
         };
-        packet.layout.iter().for_each(|which| extension(packet, which, line));
+        headers(packet.layout).for_each(|which| extension(packet, which, line));
         if let Some(len @ 1..) = packet.payload_len {
             line.text(" payload ").number(len as u64);
         }

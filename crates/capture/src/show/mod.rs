@@ -8,7 +8,7 @@ mod line;
 use std::fmt;
 
 use serde::ser::{Serialize, SerializeMap, Serializer};
-use veroce_wire::{Nak, Protocol, Syndrome};
+use veroce_wire::{Layout, Nak, Protocol, Syndrome};
 
 pub(crate) use cm::named_qp;
 
@@ -90,6 +90,16 @@ impl fmt::Display for Record<'_> {
         }
         outcome
     }
+}
+
+/// A layout's extension headers, in order. Its own iterator would try every flag there is.
+fn headers(layout: Layout) -> impl Iterator<Item = Layout> {
+    let mut rest = (layout - Layout::PAYLOAD).bits();
+    std::iter::from_fn(move || {
+        let lowest = rest & rest.wrapping_neg();
+        rest ^= lowest;
+        (lowest != 0).then_some(Layout::from_bits_retain(lowest))
+    })
 }
 
 /// Bytes in hexadecimal, with a separator.

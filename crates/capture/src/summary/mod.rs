@@ -104,7 +104,7 @@ impl Summary {
         None
     }
 
-    /// A capture of several interfaces shows a packet once for each that it crosses.
+    /// A capture of several interfaces or hops shows a packet once for each that it crosses.
     fn is_copy(&mut self, packet: &Transport, tap: (u32, u32)) -> bool {
         let start = &packet.bytes[..packet.bytes.len().min(packet.layout.header_len())];
         let identity =
