@@ -22,6 +22,8 @@ OPTIONS = {
     "ib_send_lat": ["", "-a", "-e", "--use-srq", "-c UC", "-c UD"],
     "ib_atomic_lat": ["", "-e"],
 }
+# perftest calibrates its clock anew for each of 23 sizes, so only these runs of -a fit in CI.
+ALL_SIZES = {"ib_write_bw": "two-hosts", "ib_read_bw": "lossy-veroce", "ib_send_bw": "one-address"}
 
 
 def perftest_runs():
@@ -31,6 +33,8 @@ def perftest_runs():
         for option in options:
             places = CLEAN if option in UNRELIABLE else CLEAN + LOSSY
             chosen = places[next(turns) % len(places)]
+            if option == "-a":
+                chosen = ALL_SIZES.get(program)
             for where in places:
                 marks = [pytest.mark.exhaustive] if option and where != chosen else []
                 yield pytest.param(where, program, option, marks=marks)
@@ -40,8 +44,9 @@ def perftest_runs():
 def test_perftest(placement, program, option):
     need_programs(program)
     iterations = 5 if option == "-a" else ITERATIONS
-    client, server = placement.converse(PORT, program, "-F", "-n", iterations, *option.split())
-    rows = re.findall(r"^ (\d+) +(\d+) +[\d.]", client.stdout, re.M)
+    client, server = placement.converse(PORT, program, "-F", "-n", iterations, *option.split(), timeout=300)
+    # On a busy machine perftest fails to calibrate its clock, and its times read "inf".
+    rows = re.findall(r"^ (\d+) +(\d+) +\S", client.stdout, re.M)
     assert len(rows) == (23 if option == "-a" else 1), client
     assert {int(done) for _, done in rows} == {iterations * (16 if option == "-q 16" else 1)}
     assert "veroce" not in client.stderr + server.stderr

@@ -5,7 +5,6 @@
 //! function's manual page: pointers are valid, and an object is not used once it is destroyed.
 
 #![allow(unsafe_code)]
-#![allow(dead_code)]
 
 #[cfg(not(all(
     target_os = "linux",

@@ -22,8 +22,6 @@ c_constants! {
         IBV_PORT_ACTIVE = 4,
         IBV_PORT_CM_SUP = 1 << 16,
         IBV_PORT_IP_BASED_GIDS = 1 << 26,
-        IBV_MTU_256 = 1,
-        IBV_MTU_4096 = 5,
         IBV_ATOMIC_GLOB = 2,
         IBV_VALUES_MASK_RAW_CLOCK = 1,
     }
@@ -39,23 +37,15 @@ c_constants! {
     u32 {
         IBV_EVENT_CQ_ERR = 0,
         IBV_EVENT_QP_FATAL = 1,
-        IBV_EVENT_QP_REQ_ERR = 2,
-        IBV_EVENT_QP_ACCESS_ERR = 3,
         IBV_EVENT_COMM_EST = 4,
         IBV_EVENT_SQ_DRAINED = 5,
-        IBV_EVENT_DEVICE_FATAL = 8,
-        IBV_EVENT_PORT_ACTIVE = 9,
-        IBV_EVENT_PORT_ERR = 10,
         IBV_EVENT_SRQ_LIMIT_REACHED = 15,
         IBV_EVENT_QP_LAST_WQE_REACHED = 16,
-        IBV_EVENT_GID_CHANGE = 18,
     }
     u32 {
-        IBV_ACCESS_LOCAL_WRITE = 1 << 0,
         IBV_ACCESS_REMOTE_WRITE = 1 << 1,
         IBV_ACCESS_REMOTE_READ = 1 << 2,
         IBV_ACCESS_REMOTE_ATOMIC = 1 << 3,
-        IBV_ACCESS_MW_BIND = 1 << 4,
         IBV_ACCESS_ZERO_BASED = 1 << 5,
         IBV_ACCESS_ON_DEMAND = 1 << 6,
         IBV_ACCESS_HUGETLB = 1 << 7,
@@ -87,8 +77,6 @@ c_constants! {
         IBV_QPS_INIT = 1,
         IBV_QPS_RTR = 2,
         IBV_QPS_RTS = 3,
-        IBV_QPS_SQD = 4,
-        IBV_QPS_SQE = 5,
         IBV_QPS_ERR = 6,
         IBV_QP_INIT_ATTR_PD = 1 << 0,
         IBV_QP_INIT_ATTR_CREATE_FLAGS = 1 << 2,
@@ -116,7 +104,6 @@ c_constants! {
         IBV_QP_PATH_MIG_STATE = 1 << 18,
         IBV_QP_CAP = 1 << 19,
         IBV_QP_DEST_QPN = 1 << 20,
-        IBV_QP_RATE_LIMIT = 1 << 25,
     }
     u32 {
         IBV_WR_RDMA_WRITE = 0,
@@ -135,33 +122,39 @@ c_constants! {
         IBV_SEND_INLINE = 1 << 3,
     }
     u32 {
-        IBV_WC_SUCCESS = 0,
-        IBV_WC_LOC_LEN_ERR = 1,
-        IBV_WC_LOC_QP_OP_ERR = 2,
-        IBV_WC_LOC_PROT_ERR = 4,
-        IBV_WC_WR_FLUSH_ERR = 5,
-        IBV_WC_MW_BIND_ERR = 6,
-        IBV_WC_BAD_RESP_ERR = 7,
-        IBV_WC_LOC_ACCESS_ERR = 8,
-        IBV_WC_REM_INV_REQ_ERR = 9,
-        IBV_WC_REM_ACCESS_ERR = 10,
-        IBV_WC_REM_OP_ERR = 11,
-        IBV_WC_RETRY_EXC_ERR = 12,
-        IBV_WC_RNR_RETRY_EXC_ERR = 13,
-        IBV_WC_GENERAL_ERR = 21,
-    }
-    u32 {
-        IBV_WC_SEND = 0,
-        IBV_WC_RDMA_WRITE = 1,
-        IBV_WC_RDMA_READ = 2,
-        IBV_WC_COMP_SWAP = 3,
-        IBV_WC_FETCH_ADD = 4,
-        IBV_WC_BIND_MW = 5,
-        IBV_WC_LOCAL_INV = 6,
-        IBV_WC_RECV = 128,
-        IBV_WC_RECV_RDMA_WITH_IMM = 129,
         IBV_WC_GRH = 1 << 0,
         IBV_WC_WITH_IMM = 1 << 1,
         IBV_WC_WITH_INV = 1 << 3,
     }
+}
+
+/// The library casts these, in place of translating them.
+#[test]
+fn the_devices_enumerations_have_the_values_of_verbs() {
+    use veroce_device::EventKind as E;
+    use veroce_proto::{Access as A, Completed as C, QpState as Q, Status as S};
+    macro_rules! claims {
+        ($($prefix:literal: $($name:ident = $value:expr),+;)+) => {
+            [$($(format!("IBV_{}_{} == {}", $prefix, stringify!($name), $value as i64)),+),+]
+        };
+    }
+    super::declare::assert_in_c(&claims! {
+        "ACCESS": LOCAL_WRITE = A::LOCAL_WRITE.bits(), REMOTE_WRITE = A::REMOTE_WRITE.bits(),
+            REMOTE_READ = A::REMOTE_READ.bits(), REMOTE_ATOMIC = A::REMOTE_ATOMIC.bits(),
+            MW_BIND = A::BIND_WINDOW.bits(), ZERO_BASED = A::ZERO_BASED.bits();
+        "QPS": RESET = Q::Reset, INIT = Q::Init, RTR = Q::ReadyToReceive, RTS = Q::ReadyToSend,
+            SQD = Q::Draining, SQE = Q::SendError, ERR = Q::Error;
+        "WC": SEND = C::Send, RDMA_WRITE = C::Write, RDMA_READ = C::Read, COMP_SWAP = C::CompareSwap,
+            FETCH_ADD = C::FetchAdd, BIND_MW = C::Bind, LOCAL_INV = C::Invalidate, RECV = C::Receive,
+            RECV_RDMA_WITH_IMM = C::ReceiveWrite;
+        "WC": SUCCESS = S::Success, LOC_LEN_ERR = S::LocalLength, LOC_QP_OP_ERR = S::LocalOperation,
+            LOC_PROT_ERR = S::LocalProtection, WR_FLUSH_ERR = S::Flushed, MW_BIND_ERR = S::WindowBind,
+            REM_INV_REQ_ERR = S::RemoteInvalidRequest, REM_ACCESS_ERR = S::RemoteAccess,
+            REM_OP_ERR = S::RemoteOperation, RETRY_EXC_ERR = S::RetryExceeded,
+            RNR_RETRY_EXC_ERR = S::RnrRetryExceeded;
+        "EVENT": CQ_ERR = E::CqOverrun, QP_REQ_ERR = E::InvalidRequest, QP_ACCESS_ERR = E::AccessViolation,
+            COMM_EST = E::Established, SQ_DRAINED = E::SendQueueDrained, PORT_ACTIVE = E::PortUp,
+            PORT_ERR = E::PortDown, SRQ_LIMIT_REACHED = E::SrqLimitReached,
+            QP_LAST_WQE_REACHED = E::LastReceiveTaken, GID_CHANGE = E::AddressesChanged;
+    });
 }

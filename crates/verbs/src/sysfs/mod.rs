@@ -2,6 +2,9 @@
 //!
 //! UCX and others look there beside calling verbs. Nothing is on disk: `interpose` answers libc's calls.
 
+// A test binary must keep libc's own functions.
+#![cfg_attr(test, allow(dead_code))]
+
 #[cfg(not(test))]
 mod interpose;
 #[cfg(not(test))]
