@@ -9,6 +9,7 @@ mod algorithm;
 mod control;
 mod dcqcn;
 mod echo;
+mod fabric;
 mod none;
 mod paths;
 mod rtt;
@@ -25,7 +26,7 @@ pub use paths::{PathState, PathStatus};
 
 /// The first is the default.
 static ALGORITHMS: &[&Definition] =
-    &[&window::DEFINITION, &dcqcn::DEFINITION, &aimd::DEFINITION, &none::DEFINITION];
+    &[&window::DEFINITION, &dcqcn::DEFINITION, &aimd::DEFINITION, &fabric::DEFINITION, &none::DEFINITION];
 
 /// The manual's example is compiled and run with the other documentation tests.
 #[cfg(doctest)]

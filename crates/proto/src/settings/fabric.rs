@@ -14,7 +14,8 @@ impl Settings {
             receive_capacity: None,
             burst_bytes: u32::MAX,
             burst_packets: 1,
-            ack_every: 4,
+            // Paths change at each acknowledgment asked for, and longer runs make longer queues.
+            ack_every: 2,
             ack_delay: base_rtt / 4,
             pacing_slack: Duration::ZERO,
             min_tail_probe: base_rtt * 3,
@@ -25,6 +26,14 @@ impl Settings {
             first_port: 0xC000,
             ports: 0x4000,
         };
-        Self { probe_interval: base_rtt * 16, slow_path_window: base_rtt * 8, platform, ..Self::default() }
+        let cc = "fabric".parse().expect("the algorithm is built in");
+        Self {
+            cc,
+            paths: 64,
+            probe_interval: base_rtt * 16,
+            slow_path_window: base_rtt * 8,
+            platform,
+            ..Self::default()
+        }
     }
 }

@@ -4,6 +4,7 @@ mod fabric;
 mod formats;
 mod mistakes;
 mod reference;
+mod targets;
 mod workloads;
 
 use veroce_sim::report::Run;

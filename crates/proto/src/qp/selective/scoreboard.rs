@@ -86,6 +86,14 @@ pub(super) struct Network<'a> {
     pub arrivals: &'a mut Arrivals,
 }
 
+impl Network<'_> {
+    /// No packet is answered sooner. A QP that began behind a long queue has never seen its true least round trip.
+    fn soonest_answer(&self) -> Nanos {
+        let least = self.congestion.rtt.least;
+        self.settings.platform.base_rtt.map_or(least, |longest| least.min(Nanos::from(longest) / 4))
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Scoreboard {
     /// aPSN + 1, which is the PSN of the first of `sent`.
@@ -279,7 +287,7 @@ impl Scoreboard {
         }
         let rtt = net.now.since(sent.time);
         // An answer that comes too soon after a retransmission is the original's, and says nothing of this path.
-        if sent.is_resent && rtt < net.congestion.rtt.least {
+        if sent.is_resent && rtt < net.soonest_answer() {
             return true;
         }
         let path = &mut net.congestion.paths[sent.path];
@@ -330,8 +338,7 @@ impl Scoreboard {
     /// A switch trimmed `psn`.
     pub fn on_trimmed(&mut self, net: &mut Network<'_>, psn: Psn) {
         // A NAK that comes too soon after a retransmission is about the copy before it.
-        let is_stale =
-            |sent: &Sent| sent.is_resent && net.now.since(sent.time) < net.congestion.rtt.least / 2;
+        let is_stale = |sent: &Sent| sent.is_resent && net.now.since(sent.time) < net.soonest_answer() / 2;
         if let Some(index) =
             self.index(psn).filter(|index| self.sent[*index].is_in_flight() && !is_stale(&self.sent[*index]))
         {
