@@ -90,7 +90,11 @@ def test_an_interrupted_run_keeps_what_it_has(local, directory):
     process.signal(signal.SIGINT)
     result = process.wait(check=False)
     report = json.loads(result.stdout)
-    assert (result.returncode, report["runs_skipped"], report["runs"][0]["outcome"]) == (130, 2, "interrupted")
+    assert (result.returncode, report["runs_skipped"], report["runs"][0]["outcome"]) == (
+        130,
+        2,
+        "interrupted",
+    )
     assert report["runs"][0]["workloads"][1]["unfinished"] == 1
     assert "did not finish" in (directory / "s.html").read_text()
 

@@ -51,24 +51,18 @@ impl Hosts {
         }
     }
 
-    /// Brings a QP into the cache.
     #[inline]
-    pub fn touch_qp(&self, id: EndId) -> u64 {
-        let Some(Some(connection)) = self.connections.get(id as usize / 2) else { return 0 };
-        let End { qp, armed, .. } = &connection.ends[id as usize % 2];
-        let counters = qp.counters();
-        let ours = armed.0 ^ u64::from(connection.remaining) ^ u64::from(qp.envelope().source_port);
-        let theirs = counters.packets_sent ^ counters.acks_sent ^ qp.send_backlog().0 as u64;
-        ours ^ theirs ^ u64::from(qp.has_control()) ^ qp.deadline().map_or(0, |deadline| deadline.as_nanos())
+    pub fn connection(&self, id: EndId) -> Option<&Connection> {
+        self.connections.get(id as usize / 2)?.as_deref()
     }
 
-    /// The same, for the QP whose turn is next at a port.
+    /// The QP whose turn is likely to be next at a port.
     #[inline]
-    pub fn touch_turn(&self, port: PortId) -> u64 {
-        let lane = self.ready[port as usize].checked_ilog2().unwrap_or(0);
-        match self.turns[port as usize * self.lanes + lane as usize].front() {
-            Some(Sender::Qp(id)) => self.touch_qp(*id),
-            _ => 0,
+    pub fn next_qp(&self, port: PortId) -> Option<EndId> {
+        let lane = self.ready[port as usize].checked_ilog2()?;
+        match self.turns[port as usize * self.lanes + lane as usize].front()? {
+            Sender::Qp(id) => Some(*id),
+            Sender::Stream(_) => None,
         }
     }
 

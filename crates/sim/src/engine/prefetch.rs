@@ -4,6 +4,7 @@
 //! misses of a loop that only reads overlap. Nothing here changes any state.
 
 use super::Engine;
+use super::connection::End;
 use crate::fabric::Event;
 use crate::time::Time;
 
@@ -29,20 +30,35 @@ impl Engine<'_> {
                 _ => 0,
             };
         }
-        // These addresses come from what the first loop read.
+        // Each loop's addresses come from what the one before it read.
+        let (mut qps, mut count) = ([0; CHUNK], 0);
         for (_, event) in events {
-            sum ^= match event {
-                Event::Arrive(node, packet) if *node == packet.destination => {
-                    self.hosts.touch_qp(self.fabric.receiver_of(packet))
+            let qp = match *event {
+                Event::Arrive(node, packet) if node == packet.destination => {
+                    Some(self.fabric.receiver_of(&packet))
                 }
-                Event::Wake(port) if self.fabric.ports[*port as usize].on_host => {
-                    self.hosts.touch_turn(*port)
+                Event::Wake(port) if self.fabric.ports[port as usize].on_host => self.hosts.next_qp(port),
+                Event::Wake(port) => {
+                    sum ^= self.fabric.touch_heads(port);
+                    None
                 }
-                Event::Wake(port) => self.fabric.touch_heads(*port),
-                Event::Timer(qp) => self.hosts.touch_qp(*qp),
-                _ => 0,
+                Event::Timer(qp) => Some(qp),
+                _ => None,
             };
+            qps[count] = qp.unwrap_or_default();
+            count += usize::from(qp.is_some());
         }
+        let ends = qps[..count].iter().filter_map(|&id| {
+            self.hosts.connection(id).map(|connection| (connection, &connection.ends[id as usize % 2]))
+        });
+        for (connection, End { qp, armed, .. }) in ends.clone() {
+            let counters = qp.counters();
+            sum ^= armed.0 ^ u64::from(connection.remaining) ^ u64::from(qp.envelope().source_port);
+            sum ^=
+                counters.packets_sent ^ counters.acks_sent ^ qp.send_backlog().0 as u64 ^ qp.state() as u64;
+        }
+        ends.clone().for_each(|(_, end)| sum ^= u64::from(end.qp.has_control()));
+        ends.for_each(|(_, end)| sum ^= end.qp.deadline().map_or(0, |deadline| deadline.as_nanos()));
         std::hint::black_box(sum);
     }
 }
