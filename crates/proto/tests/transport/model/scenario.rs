@@ -45,8 +45,16 @@ impl Scenario {
             setup.settings = Settings::for_fabric(Rate::from_gbps(10), 2 * delay + us(4));
             setup.settings.protocol = protocol;
         }
-        let ccs =
-            ["window", "window", "dcqcn", "dcqcn:preset=hpcc", "aimd", "none", "none:window=4k,rate=1Gbps"];
+        let ccs = [
+            "window",
+            "window",
+            "dcqcn",
+            "dcqcn:preset=hpcc",
+            "aimd",
+            "fabric",
+            "none",
+            "none:window=4k,rate=1Gbps",
+        ];
         let mut setup = setup
             .set("cc", pick(rng, &ccs))
             .set("paths", pick(rng, &["1", "2", "8", "32", "256"]))
