@@ -142,7 +142,11 @@ impl Side {
         let first = self.lanes[index].posted;
         if count == 1 {
             let (operation, sge) = self.message(index, first);
-            self.lanes[index].qp.post_send(&SendRequest::new(id(index, first), operation, &[sge]))?;
+            let mut request = SendRequest::new(id(index, first), operation, std::slice::from_ref(&sge));
+            // An echo shows that its message arrived, so a completion is needed only to make room in the queue.
+            let every = u64::from(self.test.depth / 4).max(1);
+            request.signaled = !self.test.is_echoed() || first.is_multiple_of(every);
+            self.lanes[index].qp.post_send(&request)?;
         } else {
             let messages: ArrayVec<_, { MAX_BATCH as usize }> =
                 (first..first + count).map(|message| self.message(index, message)).collect();

@@ -15,7 +15,7 @@ const MAX_QPS: u32 = 16_384;
 /// What all QPs together keep outstanding by default: twice a large receive buffer.
 const OUTSTANDING_BYTES: u64 = 8 << 20;
 /// A ping-pong has one message under way, but acknowledgments may trail the replies.
-const LATENCY_DEPTH: u32 = 16;
+const LATENCY_DEPTH: u32 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -63,6 +63,8 @@ impl QpEntry {
 
 /// A QP number is the process's slot, then 16 random bits.
 const NUMBERS: usize = 1 << 16;
+/// So many busy QPs fill every path between them.
+const CROWD: usize = 64;
 /// The time between the repeated retries of all QPs together. Each QP backs off, but thousands that retry at once
 /// would still bury a peer that is only slow, and it would never catch up.
 const RETRY_GAP: Duration = Duration::from_micros(200);
@@ -77,6 +79,8 @@ pub(crate) struct Qps {
     /// Those whose acknowledgments are waiting for a reply to ride with.
     owing: Vec<usize>,
     timers: BinaryHeap<Reverse<(Instant, usize)>>,
+    /// The QPs that are in the heap, which are those that have lately been busy.
+    timed: usize,
     /// The last turn given out for a repeated retry.
     last_retry: Instant,
 }
@@ -89,6 +93,7 @@ impl Default for Qps {
             ready: VecDeque::new(),
             owing: Vec::new(),
             timers: BinaryHeap::new(),
+            timed: 0,
             last_retry: Instant::ZERO,
         }
     }
@@ -116,6 +121,7 @@ impl Qps {
     pub fn remove(&mut self, key: usize) -> Box<QpEntry> {
         let entry = self.all.remove(key);
         self.keys[entry.qp.qpn().get() as usize % NUMBERS] = 0;
+        self.timed -= usize::from(entry.timer.is_some());
         self.ready.retain(|other| *other != key);
         self.owing.retain(|other| *other != key);
         entry
@@ -161,6 +167,11 @@ impl Qps {
         !self.owing.is_empty()
     }
 
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.timed >= CROWD
+    }
+
     /// Notes that the QP has retried. If its last try went unanswered too, its next waits for a turn.
     pub fn space_retries(&mut self, key: usize, now: Instant) {
         let mut next = now;
@@ -179,7 +190,7 @@ impl Qps {
         let entry = &mut self.all[key];
         let due = entry.qp.deadline().map(|due| entry.next_retry.map_or(due, |turn| due.max(turn)));
         if let Some(due) = due.filter(|due| entry.timer.is_none_or(|timer| *due < timer)) {
-            entry.timer = Some(due);
+            self.timed += usize::from(entry.timer.replace(due).is_none());
             self.timers.push(Reverse((due, key)));
         }
     }
@@ -195,6 +206,7 @@ impl Qps {
             let Reverse((due, key)) = self.timers.pop()?;
             if self.all.get_mut(key).is_some_and(|entry| entry.timer.take_if(|timer| *timer == due).is_some())
             {
+                self.timed -= 1;
                 return Some(key);
             }
         }

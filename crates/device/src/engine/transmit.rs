@@ -5,9 +5,9 @@ use veroce_proto::{Instant, Qp};
 use super::Engine;
 
 /// The bursts that one QP sends in its turn. Fewer would leave a busy QP's window unused among many.
-const TURN: u32 = 8;
+const TURN: u32 = 16;
 /// The bursts that one pass sends before the sockets are read again.
-const PASS: u32 = 8;
+const PASS: u32 = 16;
 
 /// Which acknowledgments may wait, if no data leaves with them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +26,9 @@ impl Engine {
         while bursts < PASS
             && let Some(key) = self.qps.next_ready()
         {
+            let is_crowded = self.qps.is_crowded();
             let entry = &mut self.qps.all[key];
+            entry.qp.set_crowded(is_crowded);
             entry.deferred_bytes = 0;
             let may_wait = defer == Defer::All || defer == Defer::Conversations && entry.is_conversing;
             let mut turn = 0;

@@ -64,8 +64,8 @@ impl Context {
         let platform = &link.settings.platform;
         let packet = u64::from(cost(link.mtu.bytes()));
         let paced = self.limit.rate.map_or(u64::MAX, |rate| rate.bytes_in(platform.ack_delay));
-        let packets =
-            ((self.limit.window / RUNS_PER_WINDOW).min(paced) / packet).clamp(1, platform.ack_every.into());
+        let runs = if link.is_crowded { 1 } else { RUNS_PER_WINDOW };
+        let packets = ((self.limit.window / runs).min(paced) / packet).clamp(1, platform.ack_every.into());
         // Whole bursts make whole batches.
         let burst = u64::from(link.burst_packets);
         packet * if packets > burst { packets - packets % burst } else { packets }
@@ -91,6 +91,8 @@ pub(crate) struct Burst {
     room: u32,
     bytes: u32,
     packets: u32,
+    /// Its run is to go on with a later burst, though it has run out of packets.
+    pub lingers: bool,
 }
 
 impl Burst {
@@ -213,7 +215,14 @@ impl Congestion {
             return None;
         };
         self.paced_until = None;
-        Some(Burst { port: self.paths[run.path].port, run, room: link.burst_packets, bytes: 0, packets: 0 })
+        Some(Burst {
+            port: self.paths[run.path].port,
+            run,
+            room: link.burst_packets,
+            bytes: 0,
+            packets: 0,
+            lingers: false,
+        })
     }
 
     /// Grants one packet whatever the window says, on a path that is not the one in favour.
@@ -226,13 +235,14 @@ impl Congestion {
             room: 1,
             bytes: 0,
             packets: 0,
+            lingers: false,
         }
     }
 
     /// Accounts for a burst, and says whether it had any packets.
     pub fn close(&mut self, now: Instant, link: &Link, burst: Burst) -> bool {
         // A burst with room to spare has run out of packets, which ends its run.
-        self.run = Some(burst.run).filter(|run| run.packets > 0 && burst.room == 0);
+        self.run = Some(burst.run).filter(|run| run.packets > 0 && (burst.room == 0 || burst.lingers));
         if burst.packets == 0 {
             return false;
         }

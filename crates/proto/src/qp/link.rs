@@ -34,6 +34,8 @@ pub(crate) struct Link {
     pub retry_count: u8,
     /// How long a silent peer is waited for, unless for ever.
     pub patience: Option<Nanos>,
+    /// Many QPs are busy on this port.
+    pub is_crowded: bool,
     entropy: u32,
 }
 
@@ -66,6 +68,7 @@ impl Link {
             rnr_retry: attributes.rnr_retry.unwrap_or_default(),
             retry_count,
             patience: (timeout != 0).then(|| promised.max(settings.platform.min_patience.into())),
+            is_crowded: false,
             entropy: entropy(&route, qpn, peer),
             settings,
         }

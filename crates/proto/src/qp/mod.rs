@@ -179,6 +179,13 @@ impl Qp {
         }
     }
 
+    /// Says whether many QPs are busy on its port. Together they keep every path busy, so each then sends its whole
+    /// window on one, which makes full batches.
+    #[inline]
+    pub fn set_crowded(&mut self, is_crowded: bool) {
+        self.link.is_crowded = is_crowded;
+    }
+
     /// Takes a new RC or UC QP to RTS.
     pub fn connect(
         &mut self,

@@ -26,6 +26,8 @@ pub(super) struct SendQueue {
     fetching: u32,
     /// The started Sends with Invalidate.
     invalidating: u32,
+    /// The requests that will make a completion.
+    signaled: u32,
     next_psn: Psn,
     next_msn: Msn,
     next_rq_msn: RqMsn,
@@ -45,6 +47,7 @@ impl SendQueue {
             started: 0,
             fetching: 0,
             invalidating: 0,
+            signaled: 0,
             next_psn: Psn::new(0),
             next_msn: Msn::new(1),
             next_rq_msn: RqMsn::new(0),
@@ -107,12 +110,14 @@ impl SendQueue {
             }
         };
         self.destinations.extend(request.destination.filter(|_| self.spec.service == Service::Ud));
+        let signaled = request.signaled || self.spec.signal_all;
+        self.signaled += u32::from(signaled);
         self.requests.push_back(Request {
             id: request.id,
             operation: request.operation,
             local,
             len,
-            signaled: request.signaled || self.spec.signal_all,
+            signaled,
             fence: request.fence,
             solicited: request.solicited,
             first_psn: Psn::default(),
@@ -165,6 +170,15 @@ impl SendQueue {
         self.requests
             .range(..self.started)
             .position(|request| psn.distance_from(request.first_psn) < request.psns)
+    }
+
+    /// Whether the program waits for no acknowledgment: not for a completion, a request's turn, or room in the queue.
+    #[inline]
+    pub fn is_patient(&self) -> bool {
+        self.started == self.requests.len()
+            && self.room() as usize > self.started
+            && self.signaled == 0
+            && self.fetching == 0
     }
 
     pub fn is_fetching(&self) -> bool {
@@ -289,6 +303,7 @@ impl SendQueue {
     fn finish(&mut self, cx: &mut Cx<'_, impl Host>, status: Status) {
         let Some(request) = self.requests.pop_front() else { return };
         self.destinations.pop_front();
+        self.signaled -= u32::from(request.signaled);
         if request.signaled || status != Status::Success {
             let completion =
                 Completion::new(request.id, request.operation.completed(), status, cx.link.qpn, cx.now);

@@ -40,6 +40,11 @@ impl Messages for Requests<'_> {
     }
 
     #[inline]
+    fn is_patient(&self) -> bool {
+        *self.unsent == 0 && self.sends.is_patient()
+    }
+
+    #[inline]
     fn take_next(&mut self, cx: &mut Cx<'_, impl Host>) -> Result<Option<(Msn, u32)>, Failure> {
         let starts = *self.unsent == 0;
         if starts && !self.sends.start(cx)? {

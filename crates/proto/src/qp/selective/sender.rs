@@ -30,6 +30,11 @@ pub(super) trait Messages {
     /// Whether there is a packet that has not been sent before.
     fn has_next(&self, link: &Link) -> bool;
 
+    /// Whether nothing waits for what has been taken to be acknowledged.
+    fn is_patient(&self) -> bool {
+        false
+    }
+
     /// Takes that packet, and returns its message and its payload's length.
     fn take_next(&mut self, cx: &mut Cx<'_, impl Host>) -> Result<Option<(Msn, u32)>, Failure>;
 
@@ -134,7 +139,11 @@ impl Sender {
         retransmission: bool,
     ) -> Result<(), Failure> {
         let has_room = self.scoreboard.len() + 1 < RECEIVE_WINDOW;
-        let ack_request = burst.add(cost, self.may_resend() || has_room && messages.has_next(cx.link));
+        let has_more = self.may_resend() || has_room && messages.has_next(cx.link);
+        // An acknowledgment that nobody waits for would only slow the reply that carries it.
+        burst.lingers =
+            !has_more && !retransmission && net.congestion.rtt.is_known() && messages.is_patient();
+        let ack_request = burst.add(cost, has_more || burst.lingers);
         self.scoreboard.launch(net, psn, (msn, cost), burst.path(), ack_request);
         messages.send(cx, msn, psn, Stamp { port: burst.port, ack_request, retransmission })
     }
