@@ -127,8 +127,8 @@ def test_rocev1_says_that_it_does_not_route(make_lab):
     assert lab.a.run(*run, *pingpong(), lab.b.address, root=True, check=False).returncode != 0
     # The server is the first to name its peer.
     assert "RoCEv1 does not route" in server.wait(check=False).stderr
-    rping = lab.a.start(*run, "rping", "-c", "-a", lab.b.address, root=True)
-    rping.wait_for_output("RoCEv1 does not route")
+    rping = lab.a.run(*run, "rping", "-c", "-a", lab.b.address, root=True, check=False)
+    assert rping.returncode != 0 and "RoCEv1 does not route" in rping.stderr
 
 
 def test_frames_carry_the_tag_and_no_udp_checksum(make_lab, directory):

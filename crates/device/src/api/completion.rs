@@ -17,6 +17,8 @@ use crate::{Device, Error, limits};
 const HANDFUL: usize = 32;
 /// After this many polls with nothing to do, each gives up the core: there may be more pollers than cores.
 const POLLS_BEFORE_YIELDING: u32 = 64;
+/// The polls that `wait` makes between two looks at the clock.
+const POLLS_PER_LOOK: u32 = 16;
 /// How long `wait` polls before it sleeps, where completions have been slow.
 const SHORT_SPIN: Duration = Duration::from_micros(60);
 /// The same where the last one came within this time. Waking takes longer than the short spin, so with that
@@ -155,16 +157,20 @@ impl CompletionQueue {
         let device = &self.0.device;
         let start = device.now();
         let spin = if self.0.was_prompt.load(Relaxed) { LONG_SPIN } else { SHORT_SPIN };
-        let (mut next, mut now, mut spin_until) = (None, start, start + spin);
+        let (mut next, mut spin_until) = (None, start + spin);
         loop {
-            self.poll(1, |completion| next = Some(completion))?;
+            for _ in 0..if timeout.is_zero() { 1 } else { POLLS_PER_LOOK } {
+                if self.poll(1, |completion| next = Some(completion))? > 0 {
+                    break;
+                }
+            }
             if let Some(completion) = next {
-                if now > start {
-                    self.0.was_prompt.store(now.max(completion.time) - start < LONG_SPIN, Relaxed);
+                if completion.time > start {
+                    self.0.was_prompt.store(completion.time - start < LONG_SPIN, Relaxed);
                 }
                 return Ok(completion);
             }
-            now = device.now();
+            let now = device.now();
             let Some(left) = timeout.checked_sub(now - start) else {
                 self.0.was_prompt.fetch_and(timeout < LONG_SPIN, Relaxed);
                 return Err(Error::Timeout(timeout));

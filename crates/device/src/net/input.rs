@@ -10,7 +10,7 @@ use super::share::Group;
 use super::{Inbox, socket};
 
 /// Polls between two looks at the quiet sockets.
-const SWEEP_EVERY: u32 = 16;
+const SWEEP_EVERY: u32 = 64;
 /// The most bytes to take at once: the engine must read them while they are still in the cache.
 const BURST_BYTES: usize = 192 << 10;
 

@@ -191,10 +191,18 @@ impl Id {
         let (Phase::AddressResolved, Some(adapter)) = (state.phase, state.adapter) else {
             return Err(Errno::INVALID);
         };
-        self.set_path(&mut state, adapter.device.active_mtu());
-        state.phase = Phase::RouteResolved;
+        // Programs are ready for a route to fail here, and often not for `rdma_connect` to.
+        let way = state.route.map(|route| veroce_device::Route::new(route.local.ip(), route.remote.ip()));
+        let notice = match way.map_or(Ok(()), |way| adapter.device.check_route(&way)).map_err(Errno::from) {
+            Ok(()) => {
+                self.set_path(&mut state, adapter.device.active_mtu());
+                state.phase = Phase::RouteResolved;
+                Notice::Local(RDMA_CM_EVENT_ROUTE_RESOLVED, 0)
+            }
+            Err(Errno(errno)) => Notice::Local(RDMA_CM_EVENT_ROUTE_ERROR, -errno),
+        };
         drop(state);
-        self.notify(Notice::Local(RDMA_CM_EVENT_ROUTE_RESOLVED, 0));
+        self.notify(notice);
         self.complete()
     }
 }
