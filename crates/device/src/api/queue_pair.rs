@@ -255,7 +255,7 @@ impl SendBatch<'_> {
 }
 
 impl Drop for SendBatch<'_> {
-    /// An idle QP sends at once. A streaming one waits for a full batch or the next poll, since a system call for
+    /// An idle or a replying QP sends at once. A streaming one waits for a full batch or the next poll, since a system call for
     /// each request would cap its rate; the progress thread sends if neither comes.
     #[inline]
     fn drop(&mut self) {
@@ -267,7 +267,8 @@ impl Drop for SendBatch<'_> {
         entry.is_conversing = true;
         let (outstanding, unstarted) = entry.qp.send_backlog();
         let is_partial = !unstarted.is_multiple_of(BATCH_PACKETS) && entry.deferred_bytes < BATCH_BYTES;
-        let waits = may_wait && is_partial && outstanding > STREAMING;
+        let waits = may_wait && is_partial && outstanding > STREAMING && entry.replies_left == 0;
+        entry.replies_left = entry.replies_left.saturating_sub(1);
         self.engine.qps.make_ready(self.key);
         if !waits {
             let now = self.engine.clock.now();

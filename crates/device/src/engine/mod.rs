@@ -154,7 +154,14 @@ impl Engine {
         let had_work = self.qps.has_ready();
         self.flush_posts(now);
         self.pay_acks(now);
+        let completions = self.resources.cqs.total;
         let arrivals = self.receive(now, false);
+        let is_message = arrivals.has_sends && !arrivals.has_fetches && arrivals.packets <= CONVERSATION;
+        if is_message && self.resources.cqs.total != completions && !self.is_awaited() {
+            // The program's next call does the rest, most likely behind its reply.
+            self.run_timers(now);
+            return true;
+        }
         if arrivals.packets == 0 && self.deadline().is_none_or(|due| due > now) {
             return had_work;
         }

@@ -28,6 +28,8 @@ pub(crate) struct QpEntry {
     pub deferred_bytes: usize,
     /// The program has been answering what arrives, so an acknowledgment can wait for its next request.
     pub is_conversing: bool,
+    /// The posts that may still be replies to the peer's last request, and so go out at once.
+    pub replies_left: u8,
     /// While it retries and hears nothing: the earliest time for its next try.
     pub next_retry: Option<Instant>,
     is_ready: bool,
@@ -47,6 +49,7 @@ impl QpEntry {
             failure: None,
             deferred_bytes: 0,
             is_conversing: false,
+            replies_left: 0,
             next_retry: None,
             is_ready: false,
             is_owing: false,

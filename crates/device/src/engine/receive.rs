@@ -7,12 +7,17 @@ use veroce_wire::{Bth, Ecn, Envelope, Header, Kind, Packet, Protocol, Qpn, Servi
 use super::Engine;
 use crate::net::Datagram;
 
+/// A reply may take a few requests, such as data and then a flag.
+const REPLIES: u8 = 3;
+
 /// What a pass over the sockets brought.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Arrivals {
     pub packets: u32,
     /// There were Reads or atomics among them, which the program takes no part in.
     pub has_fetches: bool,
+    /// There were Sends among them.
+    pub has_sends: bool,
 }
 
 impl Engine {
@@ -58,6 +63,7 @@ impl Engine {
             arrivals.packets += 1;
             let solved = id.filter(|_| datagram.ipv4_id.is_none() && envelope.is_ipv4());
             let kind = self.receive_packet(now, &envelope, bytes, id.is_some(), solved);
+            arrivals.has_sends |= kind == Some(Kind::Send);
             arrivals.has_fetches |=
                 matches!(kind, Some(Kind::ReadRequest | Kind::CompareSwap | Kind::FetchAdd));
         }
@@ -125,6 +131,9 @@ impl Engine {
         };
         let entry = &mut self.qps.all[key];
         (entry.icrc_failures, entry.next_retry) = (0, None);
+        if packet.header.bth.opcode.kind().is_request() {
+            entry.replies_left = REPLIES;
+        }
         let (qp, mut host) = entry.split(now, &mut self.resources);
         qp.receive(
             now,
