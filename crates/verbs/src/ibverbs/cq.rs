@@ -67,6 +67,11 @@ pub unsafe fn create(mut c: ibv_cq_ex, vector: u32) -> Result<*mut ibv_cq> {
     if channel.is_some_and(|channel| channel.c.context != c.base.context) {
         return Err(invalid(VERB, "the completion channel belongs to another context"));
     }
+    // Cards round the size up, and programs lean on that: perftest asks for one entry, and may leave one unpolled.
+    const LEAST_ENTRIES: c_int = 15;
+    if c.base.cqe > 0 {
+        c.base.cqe = c.base.cqe.max(LEAST_ENTRIES);
+    }
     let (device, depth, entry) = (context.device.clone(), c.base.cqe as u32, context.directory.entry());
     let inner = match channel {
         Some(channel) => device.completion_queue_on(depth, &channel.inner),
