@@ -34,14 +34,12 @@
 mod api;
 pub mod cm;
 pub mod control;
-#[allow(dead_code)]
 mod engine;
 mod error;
 pub mod limits;
 mod mailbox;
 mod memory;
 mod net;
-#[allow(dead_code)]
 mod process;
 mod progress;
 pub mod settings;

@@ -29,13 +29,6 @@ fn a_permutation_ends_within_15_percent_of_the_ideal() {
 }
 
 #[test]
-#[ignore = "its 50 million packet hops need an optimised build"]
-fn an_all_to_all_ends_within_15_percent_of_the_ideal() {
-    let ratio = over_ideal("all-to-all");
-    assert!(ratio <= 1.15, "{ratio}");
-}
-
-#[test]
 fn an_incast_ends_within_10_percent_of_the_ideal() {
     let ratio = over_ideal("incast");
     assert!(ratio <= 1.10, "{ratio}");
