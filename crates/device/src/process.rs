@@ -66,11 +66,6 @@ pub(crate) fn engine(interface: &Interface, settings: &Settings) -> Result<Arc<R
     Ok(running)
 }
 
-/// Every engine that this process runs.
-pub(crate) fn all_engines() -> Vec<Arc<Running>> {
-    engines().iter().filter_map(|(_, engine)| engine.upgrade()).collect()
-}
-
 extern "C" fn before_fork() {
     _ = FORKING.try_with(|held| held.replace(Some(engines())));
 }
