@@ -1,8 +1,9 @@
 //! `veroce stat`.
 
 use std::io::{IsTerminal, Write};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
+use serde_json::json;
 use veroce_proto::units::parse_duration;
 
 use super::{Selection, Survey, prometheus, tables};
@@ -33,9 +34,11 @@ impl Stat {
             let (survey, now) = (self.selection.survey()?, Instant::now());
             let text = if self.json {
                 let devices: Vec<_> = survey.reports().collect();
+                let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+                let silent = &survey.silent;
                 format!(
                     "{}\n",
-                    serde_json::json!({ "version": 1, "devices": devices, "silent": survey.silent })
+                    json!({ "version": 1, "unix_seconds": time, "devices": devices, "silent": silent })
                 )
             } else if self.prometheus {
                 prometheus::render(&survey)

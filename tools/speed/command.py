@@ -17,7 +17,9 @@ from .probes import Probe
 from .rows import ROWS
 from .table import Row, Samples, markdown
 
-PACKAGES = "ethtool gcc iperf3 iproute2 libisal-dev libopenmpi-dev nftables openmpi-bin perftest ucx-utils"
+PACKAGES = (
+    "ethtool gcc iperf3 iproute2 libisal-dev libopenmpi-dev nftables openmpi-bin perftest tcpdump ucx-utils"
+)
 
 
 def main(description: str) -> int:

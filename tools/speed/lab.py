@@ -47,6 +47,10 @@ class Process:
         )
 
     @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    @property
     def running(self) -> bool:
         return self._child.poll() is None
 
@@ -56,12 +60,23 @@ class Process:
             outcome = self._child.wait(self._timeout) and f"ended with status {self._child.returncode}"
         except subprocess.TimeoutExpired:
             outcome = f"was still running after {self._timeout:.0f} s"
-        for file in self._output:
-            file.seek(0)
-        output, errors = (file.read() for file in self._output)
+        output, errors = self._read()
         if outcome:
             raise Failure(f"`{self.command}` {outcome}\n{(errors or output)[-1000:]}")
         return output
+
+    def interrupt(self) -> str:
+        """Ends a command that runs until it is told to stop, and gives its standard output."""
+        if not self.running:
+            raise Failure(f"`{self.command}` ended early\n{self._read()[1][-1000:]}")
+        self._child.terminate()
+        self._child.wait()
+        return self._read()[0]
+
+    def _read(self) -> list[str]:
+        for file in self._output:
+            file.seek(0)
+        return [file.read() for file in self._output]
 
     def stop(self) -> None:
         # Asked first, so that mpirun takes its ranks with it.

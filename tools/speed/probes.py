@@ -2,16 +2,17 @@
 
 import json
 import re
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from . import flows
+from .flows import MIB, Writes
 from .lab import A, B, Failure, Lab, Network, Process
 
 Figures = dict[str, float]
 Report = dict[str, Any]
-MIB = 1 << 20
+IPERF_SERVER, IPERF_PORT = "iperf3 -s -1", 5201
 
 
 class Probe(NamedTuple):
@@ -29,12 +30,12 @@ class Probe(NamedTuple):
 
 
 def bench(lab: Lab, flags: str) -> Figures:
-    return _figures(_report(_start_bench(lab, flags, lab.seconds)))
+    return _figures(_bench_report(lab, flags))
 
 
 def bench_counting_drops(lab: Lab, flags: str) -> Figures:
     before = int(lab.netlab("dropped"))
-    report = _report(_start_bench(lab, flags, lab.seconds))
+    report = _bench_report(lab, flags)
     dropped = int(lab.netlab("dropped")) - before
     return {**_figures(report), "resent_packets": report["packets"]["retransmitted"], "dropped": dropped}
 
@@ -82,69 +83,88 @@ def perftest(lab: Lab, program: str, size: int, per_second: int) -> Figures:
     return {"gbps": gbps, "mmps": mmps}
 
 
-def cut_link(lab: Lab) -> Figures:
+def writes(lab: Lab, client: str, settings: str = "") -> Figures:
+    """Here and below, `client` is bench or perftest."""
+    outcome = flows.start(lab, client, Writes(lab.seconds, settings)).outcome()
+    return {"gbps": outcome.gbps, "resent": 100 * outcome.resent / outcome.sent}
+
+
+def cut_link(lab: Lab, client: str) -> Figures:
     """Each turn cuts another link in mid-transfer, and mends it."""
-    client = _start_bench(lab, "--op write", 4.2)
-    time.sleep(0.6)
+    flow = flows.start(lab, client, Writes(5))
+    time.sleep(0.5)
     lab.netlab(f"cut {lab.turn}")
     cut = time.time()
     time.sleep(1.3)
     mended = time.time()
     lab.netlab(f"mend {lab.turn}")
-    report = _report(client)
+    outcome = flow.outcome()
     # Only all four links together can carry more than three, for longer than a queue could explain.
     three_links = 3 * lab.network.link_gbps
-    waits = (step / 10 for step in range(21))
-    wait = next((s for s in waits if _gbps_between(report, mended + s, mended + s + 0.4) > three_links), None)
+    waits = (step / 10 for step in range(26))
+    wait = next((s for s in waits if outcome.gbps_between(mended + s, mended + s + 0.4) > three_links), None)
     return {
-        "pause_ms": report["longest_pause_ms"],
-        "gbps": _gbps_between(report, cut + 0.1, mended),
+        "pause_ms": outcome.pause_ms,
+        "gbps": outcome.gbps_between(cut + 0.1, mended),
         "return_s": float("inf") if wait is None else wait + 0.1,
     }
 
 
-def eight_qps(lab: Lab, flags: str) -> Figures:
-    flags += " --op write --qps 2 --size 256KiB --depth 4"
-    clients = [_start_bench(lab, flags, 1.5 * lab.seconds) for _ in range(4)]
-    reports = [_report(client) for client in clients]
-    starts = [report["timeline"]["start_unix_seconds"] for report in reports]
-    span = max(start + report["seconds"] for start, report in zip(starts, reports, strict=True)) - min(starts)
-    shares = [gbps for report in reports for gbps in report["goodput_gbps_by_qp"]]
-    sent, resent = (sum(report["packets"][key] for report in reports) for key in ("sent", "retransmitted"))
+def eight_qps(lab: Lab, client: str) -> Figures:
+    each = Writes(2 * lab.seconds, size=256 << 10, depth=4, qps=2)
+    four = [flows.prepare(lab, client, each) for _ in range(4)]
+    for flow in four:
+        flow.start()
+    outcomes = [flow.outcome() for flow in four]
+    span = max(it.start + it.seconds for it in outcomes) - min(it.start for it in outcomes)
+    shares = [gbps for it in outcomes for gbps in it.gbps_by_qp]
     return {
-        "gbps": sum(report["goodput_gbps"] * report["seconds"] for report in reports) / span,
+        "gbps": sum(it.gbps * it.seconds for it in outcomes) / span,
         "jain": sum(shares) ** 2 / (len(shares) * sum(share**2 for share in shares)),
-        "resent": 100 * resent / sent,
+        "resent": 100 * sum(it.resent for it in outcomes) / sum(it.sent for it in outcomes),
     }
 
 
-def beside_cubic(lab: Lab, flags: str) -> Figures:
+def beside_cubic(lab: Lab, client: str) -> Figures:
+    """The cubic flow joins ours, and both are measured while it lasts."""
     seconds = max(1, round(2 * lab.seconds))
-    flow = _start_cubic(lab, seconds)
-    report = _report(_start_bench(lab, f"--op write {flags}", seconds))
-    return {"gbps": report["goodput_gbps"], "cubic_gbps": _cubic_gbps(flow)}
+    lab.serve(IPERF_SERVER, IPERF_PORT)
+    flow = flows.start(lab, client, Writes(seconds + 1))
+    joined = time.time()
+    theirs = _cubic_gbps(lab.start("a", _iperf_client(seconds)))
+    return {"gbps": flow.outcome().gbps_between(joined + 0.1, joined + seconds), "cubic_gbps": theirs}
 
 
-def marked(lab: Lab, cc: str, echo: str) -> Figures:
-    """The settled rate, in a run whose marks must come back by `echo` alone."""
+def marked(lab: Lab, client: str, cc: str, echo: str) -> Figures:
+    """The settled rate in a capture at the receiver, which must show marks going back by `echo` alone."""
     # The marker starts with a second's credit, and marks nothing until that is spent.
-    settling = 1.2
-    flags = f"--op write --size 256KiB --depth 8 --cc {cc} --ecn-echo {echo}"
-    report = _report(_start_bench(lab, flags, settling + lab.seconds))
-    echoes = {kind: report["counters"]["client"][f"{kind}s_received"] for kind in ("cnp", "becn")}
+    settling, capture = 1.2, lab.directory / "marked.pcap"
+    recorder = lab.start("b", f"tcpdump -Z root -i eth0 -s 128 -B 16384 -w {capture} udp")
+    asked = Writes(settling + lab.seconds + 0.3, f"--cc {cc} --ecn-echo {echo}", size=256 << 10)
+    settled = flows.start(lab, client, asked).outcome().start + settling
+    recorder.interrupt()
+    packets = map(json.loads, lab.run("b", f"veroce decode --json {capture}").splitlines())
+    late = [packet for packet in packets if 0 <= float(packet["timestamp"]) - settled < lab.seconds]
+    cnps = sum(packet["opcode_name"] == "CNP" for packet in late)
+    echoes = {"cnp": cnps, "becn": sum(packet["becn"] and packet["opcode_name"] != "CNP" for packet in late)}
     if [kind for kind, count in echoes.items() if count] != [echo]:
-        raise Failure(f"marks should have come back by {echo} alone, and came by {echoes}")
-    settled = report["timeline"]["start_unix_seconds"] + settling
-    return {"gbps": _gbps_between(report, settled, settled + lab.seconds), **echoes}
+        raise Failure(f"marks should have gone back by {echo} alone, and went by {echoes}")
+    payload = sum(it["payload_len"] for it in late if it["source"] == A and not it["retransmission"])
+    return {"gbps": payload * 8e-9 / lab.seconds, **echoes}
 
 
 def ping_beside(lab: Lab, bulk: str) -> Figures:
-    seconds = round(lab.seconds + 1.2)
-    flow = _start_cubic(lab, seconds) if bulk == "cubic" else _start_bench(lab, "--op write", seconds)
+    """`bulk` is cubic, or a client."""
+    seconds = round(lab.seconds + 1.5)
+    if bulk == "cubic":
+        _start_cubic(lab, seconds)
+    else:
+        flows.start(lab, bulk, Writes(seconds))
+    began = time.time()
     time.sleep(0.4)
     figures = bench(lab, "--op send --latency")
-    if not flow.running:
-        raise Failure(f"the bulk flow ended before the ping-pong\n{flow.wait()}")
+    if time.time() > began + seconds - 0.2:
+        raise Failure("the bulk flow may have ended before the ping-pong")
     return figures
 
 
@@ -168,12 +188,9 @@ def all_to_all(lab: Lab, transport: str) -> Figures:
     return {"gbps": _last_row(lab.run("a", f"{mpirun} {program} {4 * MIB} {lab.seconds}"), 1)[0]}
 
 
-def _start_bench(lab: Lab, flags: str, seconds: float) -> Process:
-    return lab.start("a", f"veroce bench --connect {B} --json --duration {seconds} {flags}")
-
-
-def _report(client: Process) -> Report:
-    report: Report = json.loads(client.wait())
+def _bench_report(lab: Lab, flags: str) -> Report:
+    command = f"veroce bench --connect {B} --json --duration {lab.seconds} {flags}"
+    report: Report = json.loads(lab.run("a", command))
     return report
 
 
@@ -184,19 +201,13 @@ def _figures(report: Report) -> Figures:
     return {"gbps": report["goodput_gbps"], "mmps": report["messages_per_second"] / 1e6, "resent": resent}
 
 
-def _gbps_between(report: Report, start: float, end: float) -> float:
-    """The mean over the timeline's steps whose middles lie between two times."""
-    timeline = report["timeline"]
-    first, step = timeline["start_unix_seconds"], timeline["step_seconds"]
-    steps = [
-        gbps for n, gbps in enumerate(timeline["goodput_gbps"]) if start <= first + (n + 0.5) * step < end
-    ]
-    return statistics.fmean(steps or [0])
+def _iperf_client(seconds: int) -> str:
+    return f"iperf3 -c {B} -C cubic -l 1M -t {seconds} -J"
 
 
 def _start_cubic(lab: Lab, seconds: int) -> Process:
-    lab.serve("iperf3 -s -1", 5201)
-    return lab.start("a", f"iperf3 -c {B} -C cubic -l 1M -t {seconds} -J")
+    lab.serve(IPERF_SERVER, IPERF_PORT)
+    return lab.start("a", _iperf_client(seconds))
 
 
 def _cubic_gbps(flow: Process) -> float:

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 
 from . import probes
+from .flows import MIB
 from .lab import Network
-from .probes import MIB, Figures, Probe
+from .probes import Figures, Probe
 from .table import Figure, Row, Target
 
 DIRECT = Network("direct")
@@ -13,6 +14,8 @@ ONE_LINK = Network("routed 1 1gbit", link_gbps=1)
 FOUR_LINKS = Network("routed 4 500mbit", link_gbps=0.5)
 
 WRITE, ROCEV2 = "--op write", "--protocol rocev2"
+# Each client of the congestion rows: its name for the probes, its rows' suffix, and its label.
+CLIENTS = (("bench", "", "Writes"), ("perftest", "-perftest", "`ib_write_bw`"))
 # nftables counts megabytes in powers of two.
 MARKING_GBPS = 50 * MIB * 8e-9
 
@@ -54,9 +57,10 @@ def direct() -> Iterator[Row]:
         "latency", "64-byte Send, one way", on.bench("--op send --latency", "p50_us"), Target(most=1.3), ping
     )
     yield Row("rate", "64-byte Writes", on.bench(f"{WRITE} --size 64", "mmps"), Target(10), ucx_rate)
-    capped = on.bench(f"{WRITE} --receive-buffer 208KiB", "resent")
-    goodput = {"at": capped._replace(key="gbps")}
-    yield Row("small-buffer", "Resent, with 208 KiB receive buffers", capped, Target(most=1), None, goodput)
+    for client, suffix, label in CLIENTS:
+        capped = on(probes.writes, client, "--receive-buffer 208KiB", key="resent")
+        test, goodput = f"{label} resent, with 208 KiB buffers", {"at": capped._replace(key="gbps")}
+        yield Row(f"small-buffer{suffix}", test, capped, Target(most=1), None, goodput)
     many, one = (on.bench(f"{WRITE} --size 64KiB --qps {qps}") for qps in (1000, 1))
     yield Row("many-qps", "64 KiB Writes on 1,000 QPs", many, Target(0.7), ("one QP", one))
 
@@ -93,43 +97,44 @@ def loss() -> Iterator[Row]:
                 yield Row(f"{name}-resent", "Write packets resent", resent, Target(most=1.15), dropped)
 
 
-def sharing() -> Iterator[Row]:
+def sharing(client: str, suffix: str, label: str) -> Iterator[Row]:
     on, link = On(ONE_LINK), ("the link", 1.0)
-    eight = on(probes.eight_qps, "")
-    yield Row("fair-total", "8 QPs from 4 processes", eight, Target(0.9), link)
-    yield Row("fair-index", "Their Jain's index", eight._replace(key="jain"), Target(0.95))
-    yield Row("fair-resent", "Their packets resent", eight._replace(key="resent"), Target(most=1))
-    rival = on(probes.beside_cubic, "")
-    yield Row("cubic-ours", "Writes beside a cubic flow", rival, Target(0.2), link)
-    yield Row("cubic-theirs", "That cubic flow", rival._replace(key="cubic_gbps"), Target(0.2), link)
-    ours, theirs = (on(probes.ping_beside, bulk, key="p99_us") for bulk in ("veroce", "cubic"))
-    yield Row(
-        "queue", "64-byte Send's p99, beside a bulk QP", ours, Target(most=0.5), ("beside cubic", theirs)
-    )
-    on = On(ONE_LINK, ("mark 50", "mark 10000"))
+    eight = on(probes.eight_qps, client)
+    yield Row(f"fair{suffix}", f"{label} on 8 QPs from 4 processes", eight, Target(0.9), link)
+    yield Row(f"fair-index{suffix}", "Their Jain's index", eight._replace(key="jain"), Target(0.95))
+    yield Row(f"fair-resent{suffix}", "Their packets resent", eight._replace(key="resent"), Target(most=1))
+    rival = on(probes.beside_cubic, client)
+    yield Row(f"cubic{suffix}", f"{label} beside a cubic flow", rival, Target(0.2), link)
+    yield Row(f"cubic-theirs{suffix}", "That cubic flow", rival._replace(key="cubic_gbps"), Target(0.2), link)
+    ours, theirs = (on(probes.ping_beside, bulk, key="p99_us") for bulk in (client, "cubic"))
+    test = f"64-byte Send's p99, beside {label}"
+    yield Row(f"queue{suffix}", test, ours, Target(most=0.5), ("beside cubic", theirs))
+    on, rate = On(ONE_LINK, ("mark 50", "mark 10000")), ("marking above", MARKING_GBPS)
     for cc in ("window", "dcqcn"):
         for echo in ("cnp", "becn"):
-            test, rate = f"`{cc}` under ECN marks, by {echo.upper()}", ("marking above", MARKING_GBPS)
-            yield Row(f"mark-{cc}-{echo}", test, on(probes.marked, cc, echo), Target(0.7, 1.3), rate)
+            test, settled = f"{label}, `{cc}`, marks by {echo.upper()}", on(probes.marked, client, cc, echo)
+            yield Row(f"mark-{cc}-{echo}{suffix}", test, settled, Target(0.7, 1.3), rate)
 
 
-def paths() -> Iterator[Row]:
-    for name, test, on, capacity, least in (
+def paths(client: str, suffix: str, label: str) -> Iterator[Row]:
+    for name, fault, on, capacity, least in (
         ("paths", "no fault", On(FOUR_LINKS), 2.0, 0.88),
         ("paths-loss", "2% loss", lossy(FOUR_LINKS, 2), 2.0, 0.85),
         ("paths-slow", "one link at 100mbit", On(FOUR_LINKS, ("rate 0 100mbit", "rate 0 500mbit")), 1.6, 0.8),
     ):
-        links, peers = ("the links", capacity), on.peers()
-        yield Row(name, f"1 MiB Writes, {test}", on.bench(WRITE), Target(least), links, peers)
-        perftest = on(probes.perftest, "ib_write_bw", MIB, 200)
-        yield Row(f"{name}-perftest", f"`ib_write_bw`, {test}", perftest, Target(least), links)
-    yield Row("paths-resent", "Resent, no fault", On(FOUR_LINKS).bench(WRITE, "resent"), Target(most=0.5))
-    cut = Probe(FOUR_LINKS, probes.cut_link, turns=4)
-    yield Row(
-        "cut", "One link cut, the worst of four", Figure(cut, "gbps", min), Target(0.85), ("three links", 1.5)
-    )
-    yield Row("cut-pause", "The longest pause", Figure(cut, "pause_ms", max), Target(most=100))
-    yield Row("cut-return", "Until the mended link is used", Figure(cut, "return_s", max), Target(most=2))
+        ours, peers = on(probes.writes, client), {} if suffix else on.peers()
+        yield Row(name + suffix, f"{label}, {fault}", ours, Target(least), ("the links", capacity), peers)
+    resent = On(FOUR_LINKS)(probes.writes, client, key="resent")
+    yield Row(f"paths-resent{suffix}", f"{label} resent, no fault", resent, Target(most=0.5))
+    cut = Probe(FOUR_LINKS, probes.cut_link, (client,), turns=4)
+    test, rest = f"{label}, one link cut, the worst of four", ("three links", 1.5)
+    yield Row(f"cut{suffix}", test, Figure(cut, "gbps", min), Target(0.85), rest)
+    yield Row(f"cut-pause{suffix}", "The longest pause", Figure(cut, "pause_ms", max), Target(most=100))
+    back = Figure(cut, "return_s", max)
+    yield Row(f"cut-return{suffix}", "Until the mended link is used", back, Target(most=2))
+
+
+def collectives() -> Iterator[Row]:
     for name, percent in (("mpi", 0), ("mpi-loss", 1)):
         on, test = lossy(FOUR_LINKS, percent), f"MPI all-to-all, 2 ranks, {percent}% loss"
         for peer, label in (("tcp", "TCP"), ("rocev2", "RoCEv2")):
@@ -137,4 +142,9 @@ def paths() -> Iterator[Row]:
             yield Row(f"{name}-{peer}", test, on(probes.all_to_all, "veroce"), Target(2), against)
 
 
-ROWS = [*direct(), *loss(), *sharing(), *paths()]
+ROWS = [
+    *direct(),
+    *loss(),
+    *(row for rows in (sharing, paths) for client in CLIENTS for row in rows(*client)),
+    *collectives(),
+]

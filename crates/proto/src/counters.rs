@@ -31,6 +31,8 @@ counters! {
     packets_retransmitted,
     /// Payload sent, retransmissions included.
     bytes_sent,
+    /// Send requests that have succeeded, signalled or not.
+    requests_completed,
     /// Data packets accepted.
     packets_received,
     /// Payload accepted.

@@ -304,6 +304,7 @@ impl SendQueue {
         let Some(request) = self.requests.pop_front() else { return };
         self.destinations.pop_front();
         self.signaled -= u32::from(request.signaled);
+        cx.counters.requests_completed += u64::from(status == Status::Success);
         if request.signaled || status != Status::Success {
             let completion =
                 Completion::new(request.id, request.operation.completed(), status, cx.link.qpn, cx.now);
