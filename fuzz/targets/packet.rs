@@ -20,7 +20,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     // The first byte says how many of the others are network headers.
     if let Some((&len, rest)) = bytes.split_first()
         && let Some((network, packet)) = rest.split_at_checked(len.into())
-        && let Some((mut icrc, id)) = Icrc::from_network_headers(network)
+        && let Some((icrc, id)) = Icrc::from_network_headers(network)
     {
         if let Some(solved) = icrc.solve_id(id, packet) {
             assert!(icrc.check(solved, packet));

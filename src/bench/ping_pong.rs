@@ -30,6 +30,7 @@ pub fn ask(
             }
             sent = Instant::now();
             side.post(0, 1)?;
+            side.replenish(0)?;
         }
     }
 }
@@ -41,6 +42,8 @@ pub fn answer(side: &mut Side, control: &mut Control) -> anyhow::Result<Vec<u64>
         side.advance(TICK, &mut moved)?;
         if side.lanes[0].posted < side.lanes[0].received && has_room(side) {
             side.post(0, 1)?;
+            // After the reply, while there is nothing else to do.
+            side.replenish(0)?;
         }
         if let Some(counts) = finished(side, control)? {
             return Ok(counts);

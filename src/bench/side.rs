@@ -40,6 +40,8 @@ pub struct Lane {
     pub posted: u64,
     pub completed: u64,
     pub received: u64,
+    /// The receive requests posted.
+    expected: u64,
     /// The sum of what its atomics fetched.
     fetched: u64,
 }
@@ -93,7 +95,15 @@ impl Side {
         (spec.send_sges, spec.receive_sges, spec.inline) = (1, 1, 0);
         let lane = |_| {
             let qp = pd.queue_pair(&spec, &cq, &cq)?;
-            Ok(Lane { endpoint: qp.endpoint(address)?, qp, posted: 0, completed: 0, received: 0, fetched: 0 })
+            Ok(Lane {
+                endpoint: qp.endpoint(address)?,
+                qp,
+                posted: 0,
+                completed: 0,
+                received: 0,
+                expected: 0,
+                fetched: 0,
+            })
         };
         let lanes = (0..test.qps).map(lane).collect::<anyhow::Result<_>>()?;
         let remote = Remote::default();
@@ -131,7 +141,7 @@ impl Side {
             let lane = &self.lanes[index];
             lane.qp.connect(&lane.endpoint, &theirs)?;
             if is_destination(&self.test, self.role) {
-                (0..self.test.receive_depth().into()).try_for_each(|message| self.expect(index, message))?;
+                self.replenish(index)?;
             }
         }
         Ok(())
@@ -175,9 +185,15 @@ impl Side {
         }
     }
 
-    fn expect(&self, index: usize, message: u64) -> anyhow::Result<()> {
-        let sge = self.destination.sge(self.layout.destination(index, message));
-        Ok(self.lanes[index].qp.post_receive(id(index, message), &[sge])?)
+    /// Fills a QP's receive queue.
+    pub fn replenish(&mut self, index: usize) -> anyhow::Result<()> {
+        let lane = &mut self.lanes[index];
+        while lane.expected < lane.received + u64::from(self.test.receive_depth()) {
+            let sge = self.destination.sge(self.layout.destination(index, lane.expected));
+            lane.qp.post_receive(id(index, lane.expected), &[sge])?;
+            lane.expected += 1;
+        }
+        Ok(())
     }
 
     /// Waits for completions, and lists in `moved` the QP of each, with the messages that it covers. The wait
@@ -209,7 +225,6 @@ impl Side {
                 );
                 lane.received += 1;
                 moved.push((index, 1));
-                self.expect(index, message + u64::from(self.test.receive_depth()))?;
                 continue;
             }
             ensure!(message >= lane.completed, "message {message} on QP {index} completed twice");

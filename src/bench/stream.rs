@@ -48,6 +48,7 @@ pub fn absorb(side: &mut Side, control: &mut Control) -> anyhow::Result<Vec<u64>
     let mut moved = Vec::new();
     loop {
         side.advance(TICK, &mut moved)?;
+        moved.iter().try_for_each(|&(index, _)| side.replenish(index))?;
         if let Some(counts) = finished(side, control)? {
             return Ok(counts);
         }

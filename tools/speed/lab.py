@@ -94,7 +94,7 @@ class Lab:
 
     def __init__(self, network: Network, directory: Path, seconds: float):
         self.network, self.directory, self.seconds = network, directory, seconds
-        self.name = os.environ.get("NETLAB", f"benchmark{os.getpid()}")
+        self.name = f"benchmark{os.getpid()}"
         self.turn = 0
         self._env = {**os.environ, "NETLAB": self.name, "NETLAB_MTU": str(network.mtu)}
         self._env["PATH"] = f"{directory}:{os.environ['PATH']}:/usr/sbin:/sbin"

@@ -95,7 +95,7 @@ impl<'a> Datagram<'a> {
         if packet.len() != self.len {
             self.restate_lengths(headers, packet.len());
         }
-        Icrc::from_network_headers(headers).is_some_and(|(mut icrc, first)| {
+        Icrc::from_network_headers(headers).is_some_and(|(icrc, first)| {
             // Segmentation counts IDs up. Receive offload merges those, and also packets with one fixed ID.
             icrc.check(self.id_of(index).unwrap_or(0), packet) || index > 0 && icrc.check(first, packet)
         })

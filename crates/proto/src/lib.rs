@@ -9,6 +9,7 @@ mod attributes;
 pub mod cm;
 pub mod congestion;
 mod counters;
+mod crowd;
 mod failure;
 mod host;
 mod qp;
@@ -21,6 +22,7 @@ pub use attributes::{
     AttributeSet, MAX_READS, MAX_SGES, ModifyError, Mtu, Peering, QpAttributes, QpSpec, QpState, Route,
 };
 pub use counters::Counters;
+pub use crowd::{Crowd, Flight};
 pub use failure::{Failure, Fault, Violation};
 pub use host::{Atomic, Event, Host, Incoming, Memory, Outgoing, Payload, Place, Pool};
 pub use qp::Qp;

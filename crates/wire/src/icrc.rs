@@ -3,7 +3,7 @@
 //!
 //! It covers the IPv4 identification field, which a UDP socket cannot see. [`Icrc::solve_id`] recovers it.
 
-use crate::{Bth, Envelope};
+use crate::Envelope;
 
 /// The ICRC's length on the wire.
 pub const LEN: usize = 4;
@@ -13,26 +13,28 @@ const LRH_LEN: usize = 8;
 const MAX_NETWORK_LEN: usize = 60 + 8;
 const IPV4_ID: usize = 4;
 const BTH_CONGESTION_BYTE: usize = 4;
-/// A packet up to this long is copied behind the network headers, since one CRC call beats two.
-const SHORT: usize = 192;
+/// An IPv4 header with no options, and a UDP header.
+const PLAIN_IPV4_LEN: usize = 20 + 8;
 
 /// The ICRC of packets that share their network headers, as those of one batch do.
-#[derive(Clone, Debug)]
+///
+/// A CRC is linear, so what differs from packet to packet before the payload, the ID and the masked byte of the BTH,
+/// is a correction to one starting value. Each packet then takes one pass, and no copy.
+#[derive(Clone, Copy, Debug)]
 pub struct Icrc {
-    /// The masked network headers, then room for the start of a packet.
-    prefix: [u8; LRH_LEN + MAX_NETWORK_LEN + SHORT],
-    network_end: usize,
-    is_ipv4: bool,
+    /// The CRC of the masked network headers, with an ID of 0.
+    start: u32,
+    /// With IPv4, the bytes of the network headers from the ID on.
+    from_id: Option<u16>,
 }
 
 impl Icrc {
     /// For packets of `transport_len` bytes (BTH to ICRC) in this envelope.
     #[inline]
     pub fn new(envelope: &Envelope, transport_len: usize) -> Self {
-        let mut icrc = Self::blank(envelope.encoded_len(), envelope.is_ipv4());
-        envelope.encode(transport_len, 0, &mut icrc.prefix[LRH_LEN..]);
-        icrc.mask(envelope.protocol.udp_port().is_some());
-        icrc
+        let mut prefix = [0xFF; LRH_LEN + Envelope::MAX_LEN];
+        let len = envelope.encode(transport_len, 0, &mut prefix[LRH_LEN..]);
+        Self::after(&mut prefix[..LRH_LEN + len], envelope.is_ipv4(), envelope.protocol.udp_port().is_some())
     }
 
     /// For a packet behind these very bytes: an IPv4 or IPv6 header and a UDP header, or a GRH.
@@ -45,25 +47,24 @@ impl Icrc {
             (6, 40) => (false, false),
             _ => return None,
         };
-        let mut icrc = Self::blank(headers.len(), is_ipv4);
-        icrc.prefix[LRH_LEN..icrc.network_end].copy_from_slice(headers);
-        icrc.mask(has_udp);
-        Some((icrc, if is_ipv4 { u16::from_be_bytes([headers[IPV4_ID], headers[IPV4_ID + 1]]) } else { 0 }))
+        let mut prefix = [0xFF; LRH_LEN + MAX_NETWORK_LEN];
+        let prefix = &mut prefix[..LRH_LEN + headers.len()];
+        prefix[LRH_LEN..].copy_from_slice(headers);
+        let id = if is_ipv4 { u16::from_be_bytes([headers[IPV4_ID], headers[IPV4_ID + 1]]) } else { 0 };
+        Some((Self::after(prefix, is_ipv4, has_udp), id))
     }
 
+    /// Masks the network headers that follow the LRH in `prefix`.
     #[inline]
-    fn blank(network_len: usize, is_ipv4: bool) -> Self {
-        Self { prefix: [0xFF; _], network_end: LRH_LEN + network_len, is_ipv4 }
-    }
-
-    #[inline]
-    fn mask(&mut self, has_udp: bool) {
-        let headers = &mut self.prefix[LRH_LEN..self.network_end];
-        if self.is_ipv4 {
+    fn after(prefix: &mut [u8], is_ipv4: bool, has_udp: bool) -> Self {
+        let headers = &mut prefix[LRH_LEN..];
+        let from_id = is_ipv4.then_some((headers.len() - IPV4_ID) as u16);
+        if is_ipv4 {
             // The ToS, the TTL and the header checksum.
             for at in [1, 8, 10, 11] {
                 headers[at] = 0xFF;
             }
+            headers[IPV4_ID..][..2].fill(0);
         } else {
             // The traffic class, the flow label and the hop limit.
             headers[0] |= 0x0F;
@@ -74,32 +75,31 @@ impl Icrc {
         if has_udp && let Some(checksum) = headers.last_chunk_mut() {
             *checksum = [0xFF; 2];
         }
+        Self { start: crc32fast::hash(prefix), from_id }
     }
 
     /// The ICRC of `covered`, the bytes from the BTH to the end of the pad.
     #[inline]
-    pub fn compute(&mut self, ipv4_id: u16, covered: &[u8]) -> u32 {
-        if self.is_ipv4 {
-            self.prefix[LRH_LEN + IPV4_ID..][..2].copy_from_slice(&ipv4_id.to_be_bytes());
-        }
-        // Of a long packet, copy enough to leave whole 64-byte blocks, which the CRC is fastest on.
-        let copied =
-            if covered.len() <= SHORT { covered.len() } else { Bth::LEN + (covered.len() - Bth::LEN) % 64 };
-        let (start, rest) = covered.split_at(copied);
-        let end = self.network_end + copied;
-        self.prefix[self.network_end..end].copy_from_slice(start);
-        self.prefix[self.network_end + BTH_CONGESTION_BYTE] = 0xFF;
-        let mut crc = crc32fast::Hasher::new();
-        crc.update(&self.prefix[..end]);
-        if !rest.is_empty() {
-            crc.update(rest);
-        }
+    pub fn compute(&self, ipv4_id: u16, covered: &[u8]) -> u32 {
+        const PLAIN: u16 = (PLAIN_IPV4_LEN - IPV4_ID) as u16;
+        static ID_HIGH: [u32; 256] = multiples(FORWARD_BYTES[PLAIN as usize]);
+        static ID_LOW: [u32; 256] = multiples(FORWARD_BYTES[PLAIN as usize - 1]);
+        static UNMASKED: [u32; 256] = multiples(BACK_BYTES[BTH_CONGESTION_BYTE]);
+        let [high, low] = ipv4_id.to_be_bytes().map(usize::from);
+        let for_id = match self.from_id {
+            Some(PLAIN) => ID_HIGH[high] ^ ID_LOW[low],
+            Some(bytes) => multiply(ipv4_id.swap_bytes().into(), FORWARD_BYTES[usize::from(bytes)]),
+            None => 0,
+        };
+        let for_mask = covered.get(BTH_CONGESTION_BYTE).map_or(0, |byte| UNMASKED[usize::from(!byte)]);
+        let mut crc = crc32fast::Hasher::new_with_initial(self.start ^ for_id ^ for_mask);
+        crc.update(covered);
         crc.finalize()
     }
 
     /// Fills the last four bytes of `packet` with its ICRC.
     #[inline]
-    pub fn seal(&mut self, ipv4_id: u16, packet: &mut [u8]) {
+    pub fn seal(&self, ipv4_id: u16, packet: &mut [u8]) {
         if let Some((covered, stored)) = packet.split_last_chunk_mut() {
             *stored = self.compute(ipv4_id, covered).to_le_bytes();
         }
@@ -107,7 +107,7 @@ impl Icrc {
 
     /// Whether `packet` ends in its ICRC.
     #[inline]
-    pub fn check(&mut self, ipv4_id: u16, packet: &[u8]) -> bool {
+    pub fn check(&self, ipv4_id: u16, packet: &[u8]) -> bool {
         self.mismatch(ipv4_id, packet) == Some(0)
     }
 
@@ -116,23 +116,38 @@ impl Icrc {
     /// Damage passes for some ID once in 65,536 times, so a caller that knows which IDs its peer uses
     /// should hold it to them. Without an IPv4 header the check is whole, and `guess` comes back.
     #[inline]
-    pub fn solve_id(&mut self, guess: u16, packet: &[u8]) -> Option<u16> {
+    pub fn solve_id(&self, guess: u16, packet: &[u8]) -> Option<u16> {
         match self.mismatch(guess, packet)? {
             0 => Some(guess),
-            mismatch if self.is_ipv4 => {
-                // A CRC is linear: the mismatch is the error in the ID, advanced over the bytes from there on.
-                let bytes = self.network_end - LRH_LEN - IPV4_ID + packet.len() - LEN;
+            mismatch => {
+                // The mismatch is the error in the ID, advanced over the bytes from there on.
+                let bytes = usize::from(self.from_id?) + packet.len() - LEN;
                 let error = u16::try_from(rewind(mismatch, u16::try_from(bytes).ok()?)).ok()?;
                 Some(guess ^ error.swap_bytes())
             }
-            _ => None,
         }
     }
 
     #[inline]
-    fn mismatch(&mut self, ipv4_id: u16, packet: &[u8]) -> Option<u32> {
+    fn mismatch(&self, ipv4_id: u16, packet: &[u8]) -> Option<u32> {
         let (covered, stored) = packet.split_last_chunk()?;
         Some(self.compute(ipv4_id, covered) ^ u32::from_le_bytes(*stored))
+    }
+}
+
+/// The [`Icrc`] that was last asked for. Making one costs more than a small packet's whole CRC, and in a
+/// conversation it is nearly always the same.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Recent(Option<(Envelope, usize, Icrc)>);
+
+impl Recent {
+    /// The same as [`Icrc::new`].
+    #[inline]
+    pub fn get(&mut self, envelope: &Envelope, transport_len: usize) -> Icrc {
+        match &self.0 {
+            Some((last, len, icrc)) if *len == transport_len && last == envelope => *icrc,
+            _ => self.0.insert((*envelope, transport_len, Icrc::new(envelope, transport_len))).2,
+        }
     }
 }
 
@@ -164,10 +179,22 @@ const fn powers(base: u32) -> [u32; 257] {
     table
 }
 
+/// The product of `factor` and each byte.
+const fn multiples(factor: u32) -> [u32; 256] {
+    let (mut table, mut byte) = ([0; 256], 0);
+    while byte < table.len() {
+        table[byte] = multiply(byte as u32, factor);
+        byte += 1;
+    }
+    table
+}
+
+/// What feeding a register so many zero bytes multiplies it by, and what undoes that.
+static FORWARD_BYTES: [u32; 257] = powers(ONE >> 8);
+static BACK_BYTES: [u32; 257] = powers(powers(POLYNOMIAL << 1 | 1)[8]);
+
 /// Undoes feeding `bytes` zero bytes to a CRC register.
 fn rewind(register: u32, bytes: u16) -> u32 {
-    const BACK_ONE_BIT: u32 = POLYNOMIAL << 1 | 1;
-    static BACK_BYTES: [u32; 257] = powers(powers(BACK_ONE_BIT)[8]);
     static BACK_256_BYTES: [u32; 257] = powers(BACK_BYTES[256]);
     let [high, low] = bytes.to_be_bytes().map(usize::from);
     multiply(multiply(register, BACK_BYTES[low]), BACK_256_BYTES[high])

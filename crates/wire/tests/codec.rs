@@ -37,7 +37,7 @@ fn recorded_packets_parse_pass_their_icrc_and_encode_to_the_same_bytes() {
     assert!(packets.len() > 100, "only {} packets", packets.len());
     for (protocol, network, bytes) in packets {
         let packet = Packet::parse(protocol, &bytes).unwrap();
-        let (mut icrc, id) = Icrc::from_network_headers(&network).unwrap();
+        let (icrc, id) = Icrc::from_network_headers(&network).unwrap();
         assert!(icrc.check(id, &bytes), "{packet:?}");
         assert_eq!(icrc.solve_id(0, &bytes), Some(id));
         let mut again = packet.header.to_packet(protocol, packet.payload);
@@ -145,7 +145,7 @@ proptest! {
         let envelope = envelope(protocol, ipv6);
         let mut packet = Header::new(Opcode::SEND_ONLY, Qpn::new(7), Psn::new(1)).to_packet(protocol, &vec![0xA5; len]);
         icrc::seal(&envelope, id, &mut packet);
-        let mut icrc = Icrc::new(&Envelope { traffic_class: TrafficClass(3), ..envelope }, packet.len());
+        let icrc = Icrc::new(&Envelope { traffic_class: TrafficClass(3), ..envelope }, packet.len());
         prop_assert_eq!(icrc.solve_id(guess, &packet), Some(if envelope.is_ipv4() { id } else { guess }));
         let bit = flip.index(packet.len() * 8);
         packet[bit / 8] ^= 1 << (bit % 8);

@@ -140,6 +140,12 @@ impl CompletionQueue {
                 }
                 return overrun.map_or(Ok(taken), |depth| Err(Error::Overrun(depth)));
             }
+            if let (1, Some(only)) = (cq.entries.len(), cq.entries.front().copied()) {
+                cq.entries.clear();
+                drop(engine);
+                take(only);
+                return Ok(taken + 1);
+            }
             let mut handful = ArrayVec::<Completion, HANDFUL>::new();
             handful.extend(cq.entries.drain(..count));
             let has_more = !cq.entries.is_empty();

@@ -81,10 +81,20 @@ impl Engine {
                 self.resources.cqs.all[cq].entries.retain(|completion| completion.qpn != user.qpn);
             }
         }
+        if entry.qp.state() == QpState::Reset {
+            self.leave_peer(key);
+        } else if let (Some(route), Some(peer), None) = (changes.route, changes.peer, &entry.share) {
+            entry.share = Some(self.peers.join(key, route.destination, peer));
+        }
         self.settle(key);
         self.qps.make_ready(key);
         self.flush_posts(now);
         Ok(())
+    }
+
+    fn leave_peer(&mut self, key: usize) {
+        let next = self.qps.all[key].share.take().and_then(|share| self.peers.leave(share));
+        next.into_iter().for_each(|next| self.qps.make_ready(next));
     }
 
     pub(crate) fn check_route(&mut self, route: &Route) -> Result<(), Error> {
@@ -114,6 +124,7 @@ impl Engine {
         let now = self.clock.now();
         self.flush_posts(now);
         self.detach_from(key, |_| true);
+        self.leave_peer(key);
         let mut entry = self.qps.remove(key);
         let (qp, mut host) = entry.split(now, &mut self.resources);
         _ = qp.modify(now, &QpAttributes::to(QpState::Reset), &mut host);

@@ -9,6 +9,7 @@ mod keys;
 mod lifecycle;
 mod management;
 mod multicast;
+mod peers;
 mod qps;
 mod queues;
 mod receive;
@@ -22,12 +23,13 @@ use std::time::Duration;
 pub(crate) use host::Attachments;
 use host::Resources;
 pub(crate) use keys::{DomainId, Grant, User};
+use peers::Peers;
 use qps::Qps;
 pub(crate) use queues::{Cq, Reporter, Srq};
 pub(crate) use receive::Arrivals;
 pub(crate) use transmit::Defer;
 use veroce_proto::{Counters, Instant, Mtu, Settings};
-use veroce_wire::Psn;
+use veroce_wire::{Psn, icrc};
 
 use crate::cm::Agent;
 use crate::mailbox::Mailbox;
@@ -75,6 +77,7 @@ pub(crate) struct Engine {
     pub settings: Arc<Settings>,
     pub resources: Resources,
     pub qps: Qps,
+    peers: Peers,
     pub counters: DeviceCounters,
     /// The totals of the QPs that have been destroyed.
     pub departed: Counters,
@@ -84,6 +87,7 @@ pub(crate) struct Engine {
     /// The QPs attached to each multicast group.
     groups: HashMap<IpAddr, Vec<usize>>,
     inbox: Inbox,
+    icrc: icrc::Recent,
     agent: Agent,
     management_psn: Psn,
     /// What a management program has changed, which later QPs get too.
@@ -103,6 +107,7 @@ impl Engine {
             clock: Clock(std::time::Instant::now()),
             interface: interface.clone(),
             settings: Arc::new(settings.clone()),
+            peers: Peers::new(network.receive_capacity() as u64),
             resources: Resources {
                 network,
                 keys: Default::default(),
@@ -119,6 +124,7 @@ impl Engine {
             handles: Vec::new(),
             groups: HashMap::new(),
             inbox: Inbox::default(),
+            icrc: Default::default(),
             agent,
             management_psn: Psn::default(),
             overrides: Vec::new(),

@@ -10,6 +10,7 @@ use veroce_wire::Qpn;
 
 use super::host::{Attachments, QpHost, Resources};
 use super::ipv4_id::IdTrust;
+use super::peers::Share;
 use super::queues::Reporter;
 use super::random;
 use crate::{Error, limits};
@@ -32,6 +33,8 @@ pub(crate) struct QpEntry {
     pub replies_left: u8,
     /// While it retries and hears nothing: the earliest time for its next try.
     pub next_retry: Option<Instant>,
+    /// While it is connected.
+    pub share: Option<Share>,
     is_ready: bool,
     is_owing: bool,
     /// The earliest time for which it is in the heap.
@@ -51,6 +54,7 @@ impl QpEntry {
             is_conversing: false,
             replies_left: 0,
             next_retry: None,
+            share: None,
             is_ready: false,
             is_owing: false,
             timer: None,
@@ -66,8 +70,6 @@ impl QpEntry {
 
 /// A QP number is the process's slot, then 16 random bits.
 const NUMBERS: usize = 1 << 16;
-/// So many busy QPs fill every path between them.
-const CROWD: usize = 64;
 /// The time between the repeated retries of all QPs together. Each QP backs off, but thousands that retry at once
 /// would still bury a peer that is only slow, and it would never catch up.
 const RETRY_GAP: Duration = Duration::from_micros(200);
@@ -82,8 +84,6 @@ pub(crate) struct Qps {
     /// Those whose acknowledgments are waiting for a reply to ride with.
     owing: Vec<usize>,
     timers: BinaryHeap<Reverse<(Instant, usize)>>,
-    /// The QPs that are in the heap, which are those that have lately been busy.
-    timed: usize,
     /// The last turn given out for a repeated retry.
     last_retry: Instant,
 }
@@ -96,7 +96,6 @@ impl Default for Qps {
             ready: VecDeque::new(),
             owing: Vec::new(),
             timers: BinaryHeap::new(),
-            timed: 0,
             last_retry: Instant::ZERO,
         }
     }
@@ -124,7 +123,6 @@ impl Qps {
     pub fn remove(&mut self, key: usize) -> Box<QpEntry> {
         let entry = self.all.remove(key);
         self.keys[entry.qp.qpn().get() as usize % NUMBERS] = 0;
-        self.timed -= usize::from(entry.timer.is_some());
         self.ready.retain(|other| *other != key);
         self.owing.retain(|other| *other != key);
         entry
@@ -170,11 +168,6 @@ impl Qps {
         !self.owing.is_empty()
     }
 
-    #[inline]
-    pub fn is_crowded(&self) -> bool {
-        self.timed >= CROWD
-    }
-
     /// Notes that the QP has retried. If its last try went unanswered too, its next waits for a turn.
     pub fn space_retries(&mut self, key: usize, now: Instant) {
         let mut next = now;
@@ -193,7 +186,7 @@ impl Qps {
         let entry = &mut self.all[key];
         let due = entry.qp.deadline().map(|due| entry.next_retry.map_or(due, |turn| due.max(turn)));
         if let Some(due) = due.filter(|due| entry.timer.is_none_or(|timer| *due < timer)) {
-            self.timed += usize::from(entry.timer.replace(due).is_none());
+            entry.timer = Some(due);
             self.timers.push(Reverse((due, key)));
         }
     }
@@ -209,7 +202,6 @@ impl Qps {
             let Reverse((due, key)) = self.timers.pop()?;
             if self.all.get_mut(key).is_some_and(|entry| entry.timer.take_if(|timer| *timer == due).is_some())
             {
-                self.timed -= 1;
                 return Some(key);
             }
         }

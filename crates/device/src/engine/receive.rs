@@ -48,7 +48,7 @@ impl Engine {
         if is_backlogged {
             envelope.traffic_class = TrafficClass::new(envelope.traffic_class.dscp(), Ecn::Ce);
         }
-        let mut icrc = Icrc::new(&envelope, datagram.segment_len.min(datagram.bytes.len()));
+        let mut icrc = self.icrc.get(&envelope, datagram.segment_len.min(datagram.bytes.len()));
         let mut guess = datagram.ipv4_id.unwrap_or(0);
         for (index, bytes) in datagram.bytes.chunks(datagram.segment_len).enumerate() {
             if index > 0 && bytes.len() != datagram.segment_len {

@@ -26,9 +26,10 @@ impl Engine {
         while bursts < PASS
             && let Some(key) = self.qps.next_ready()
         {
-            let is_crowded = self.qps.is_crowded();
             let entry = &mut self.qps.all[key];
-            entry.qp.set_crowded(is_crowded);
+            if let Some(share) = &mut entry.share {
+                entry.qp.set_crowd(self.peers.crowd(share));
+            }
             entry.deferred_bytes = 0;
             let may_wait = defer == Defer::All || defer == Defer::Conversations && entry.is_conversing;
             let mut turn = 0;
@@ -53,12 +54,15 @@ impl Engine {
                 }
             }
             bursts += turn;
+            let next =
+                entry.share.as_mut().and_then(|share| self.peers.account(now, share, entry.qp.flight(now)));
             let (qp, mut host) = entry.split(now, &mut self.resources);
             match qp.has_control() {
                 true if may_wait => self.qps.make_owing(key),
                 true => qp.transmit_control(now, &mut host),
                 false => {}
             }
+            next.into_iter().for_each(|next| self.qps.make_ready(next));
             if turn == TURN {
                 self.qps.make_ready(key);
             }

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use veroce_wire::icrc::Icrc;
+use veroce_wire::icrc::{Icrc, Recent};
 use veroce_wire::{Bth, Envelope, Protocol, Qpn, TrafficClass};
 
 /// With its headers, a batch must stay under 64 KiB, or the kernel splits it early.
@@ -21,6 +21,7 @@ pub(super) struct Batch {
     bytes: Box<[u8]>,
     /// Bits to flip after sealing, as a faulty link would.
     damage: Vec<usize>,
+    icrc: Recent,
 }
 
 impl Batch {
@@ -34,7 +35,16 @@ impl Batch {
             traffic_class: TrafficClass::default(),
         };
         let bytes = vec![0; MAX_BYTES].into();
-        Self { envelope, segment_len: 0, steering: 0, vacancies: 0, len: 0, bytes, damage: Vec::new() }
+        Self {
+            envelope,
+            segment_len: 0,
+            steering: 0,
+            vacancies: 0,
+            len: 0,
+            bytes,
+            damage: Vec::new(),
+            icrc: Recent::default(),
+        }
     }
 
     #[inline]
@@ -84,7 +94,7 @@ impl Batch {
     /// Fills in the ICRCs, for IPv4 IDs that start at 0 and go up by `id_step`.
     #[inline]
     pub fn seal(&mut self, id_step: u16) {
-        let mut icrc = Icrc::new(&self.envelope, self.segment_len);
+        let mut icrc = self.icrc.get(&self.envelope, self.segment_len);
         for (index, packet) in self.bytes[..self.len].chunks_mut(self.segment_len).enumerate() {
             if packet.len() < self.segment_len {
                 icrc = Icrc::new(&self.envelope, packet.len());
@@ -111,7 +121,7 @@ impl Batch {
 
 /// The slot of the process that owns a QP.
 #[inline]
-pub(super) fn steering(qp: Qpn) -> u8 {
+pub(crate) fn steering(qp: Qpn) -> u8 {
     (qp.get() >> 16) as u8
 }
 

@@ -31,6 +31,7 @@ use veroce_proto::{Impairment, Instant, Settings};
 use veroce_wire::{Envelope, Protocol, Qpn};
 
 use self::batch::Batch;
+pub(crate) use self::batch::steering;
 pub use self::counters::NetCounters;
 use self::datapath::Datapath;
 pub(crate) use self::descriptor::Descriptor;

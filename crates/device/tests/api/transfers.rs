@@ -165,3 +165,22 @@ fn a_full_completion_queue_says_that_it_overran() {
     assert_eq!(cq.poll(8, drop).unwrap(), 2);
     assert!(matches!(cq.poll(8, drop), Err(Error::Overrun(2))));
 }
+
+#[test]
+fn hundreds_of_busy_qps_do_not_overrun_a_small_receive_buffer() {
+    const LEN: usize = 128 << 10;
+    let device = open(&[("device", "127.0.0.44"), ("receive-buffer", "208KiB")]);
+    let pairs: Vec<_> = (0..300).map(|_| pair(&device, LEN)).collect();
+    for (seed, (a, b)) in (0..).zip(&pairs) {
+        b.memory.write(0, &noise(seed, LEN)).unwrap();
+        a.qp.post_send(&SendRequest::new(0, Operation::Read(b.memory.remote(0)), &[a.memory.sge(..)]))
+            .unwrap();
+    }
+    for (seed, (a, _)) in (0..).zip(&pairs) {
+        assert_eq!(a.next().status, Status::Success);
+        assert_eq!(a.memory.to_vec(..).unwrap(), noise(seed, LEN));
+    }
+    let resent: u64 = pairs.iter().map(|(_, b)| b.qp.counters().packets_retransmitted).sum();
+    // A pause of this process may cost a few probes. With no budget for the peer, about 500 packets are resent.
+    assert!(resent < 200, "{resent}");
+}

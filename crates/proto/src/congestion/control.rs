@@ -9,16 +9,18 @@ use veroce_wire::{Header, RttEth};
 
 use super::paths::{PathId, Paths};
 use super::rtt::Rtt;
-use super::{Ack, Algorithm, Environment, Limit, Loss, PathStatus};
+use super::{Ack, Algorithm, Environment, Limit, Loss, LossCause, PathStatus};
 use crate::qp::Link;
 use crate::time::Nanos;
 use crate::units::Rate;
-use crate::{Instant, PathMode};
+use crate::{Flight, Instant, PathMode};
 
 /// What a packet costs beyond its payload, so that small packets are not free.
 const PACKET_OVERHEAD: u32 = 64;
-/// A window holds this many runs, so that several links are busy and acknowledgments keep coming.
-const RUNS_PER_WINDOW: u64 = 8;
+/// The flight to a receiver holds this many runs, so that several links are busy and acknowledgments keep coming.
+const RUNS_PER_FLIGHT: u64 = 8;
+/// After so long with no answer, a flight is more likely lost than queued at a busy receiver.
+const FLIGHT_LIFE: Nanos = Nanos(50_000_000);
 
 /// What a packet counts for in a window.
 #[inline]
@@ -64,8 +66,12 @@ impl Context {
         let platform = &link.settings.platform;
         let packet = u64::from(cost(link.mtu.bytes()));
         let paced = self.limit.rate.map_or(u64::MAX, |rate| rate.bytes_in(platform.ack_delay));
-        let runs = if link.is_crowded { 1 } else { RUNS_PER_WINDOW };
-        let packets = ((self.limit.window / runs).min(paced) / packet).clamp(1, platform.ack_every.into());
+        let window = self.limit.window;
+        let runs = match link.crowd.in_flight {
+            0 => RUNS_PER_FLIGHT,
+            others => RUNS_PER_FLIGHT.div_ceil(1 + others / window.max(1)),
+        };
+        let packets = ((window / runs).min(paced) / packet).clamp(1, platform.ack_every.into());
         // Whole bursts make whole batches.
         let burst = u64::from(link.burst_packets);
         packet * if packets > burst { packets - packets % burst } else { packets }
@@ -123,11 +129,14 @@ pub(crate) struct Congestion {
     pub rtt: Rtt,
     contexts: Vec<Context>,
     run: Option<Run>,
+    delivered: u64,
     paced_until: Option<Instant>,
     /// The path that the acknowledgment being read names with BECN.
     marked: Option<PathId>,
-    /// It has retried, and no acknowledgment has come since.
-    is_unanswered: bool,
+    /// When it first retried, if no acknowledgment has come since.
+    unanswered_since: Option<Instant>,
+    /// Since when it has had a run to send, and no turn.
+    waiting_since: Option<Instant>,
 }
 
 impl Congestion {
@@ -178,6 +187,17 @@ impl Congestion {
         self.paced_until = self.paced_until.filter(|due| *due > now);
     }
 
+    #[inline]
+    pub fn flight(&self, now: Instant, link: &Link) -> Flight {
+        let is_stale = self.unanswered_since.is_some_and(|since| now.since(since) > FLIGHT_LIFE);
+        Flight {
+            bytes: if is_stale { 0 } else { self.contexts.iter().map(|context| context.in_flight).sum() },
+            delivered: self.delivered,
+            least_rtt: self.rtt.is_known().then(|| self.rtt.least.into()),
+            wants_turn: self.waiting_since.is_some() && !link.crowd.has_turn,
+        }
+    }
+
     pub fn is_mid_run(&self) -> bool {
         self.run.is_some()
     }
@@ -187,6 +207,17 @@ impl Congestion {
         if self.contexts.is_empty() {
             self.build(link);
         }
+        let mut packets = link.settings.platform.ack_every;
+        if windowed && !link.crowd.has_turn && self.run.is_none() {
+            // A requester that awaits our responses must hear something before it gives up.
+            let due = *self.waiting_since.get_or_insert(now) + link.settings.platform.min_patience / 2;
+            if now < due {
+                self.paced_until = Some(due);
+                return None;
+            }
+            packets = 1;
+        }
+        self.waiting_since = None;
         let contexts = &self.contexts;
         let has_room = |context: &Context| !windowed || context.has_room(link);
         let run = match self.run {
@@ -199,7 +230,6 @@ impl Congestion {
                     }
                     each => self.paths.choose(now, &link.settings, |path| is_open(&each[path.index()])),
                 };
-                let packets = link.settings.platform.ack_every;
                 path.map(|path| Run {
                     path,
                     bytes: contexts[path.index() % contexts.len()].run_bytes(link),
@@ -227,7 +257,7 @@ impl Congestion {
 
     /// Grants one packet whatever the window says, on a path that is not the one in favour.
     pub fn open_for_probe(&mut self, now: Instant) -> Burst {
-        self.is_unanswered = true;
+        self.unanswered_since.get_or_insert(now);
         let path = self.paths.another(now);
         Burst {
             port: self.paths[path].port,
@@ -276,18 +306,22 @@ impl Congestion {
 
     pub fn lost(&mut self, now: Instant, path: PathId, loss: &Loss) {
         self.paths[path].packets_lost += 1;
+        if loss.cause == LossCause::Timeout {
+            self.unanswered_since.get_or_insert(now);
+        }
         self.context(path).signal(|algorithm| algorithm.on_loss(now, loss));
     }
 
     /// Starts reading an acknowledgment that came from `port`.
     pub fn begin_ack(&mut self, header: &Header, port: u16) {
-        self.is_unanswered = false;
+        self.unanswered_since = None;
         self.marked = if header.bth.becn { self.named_path(port) } else { None };
     }
 
     #[inline]
     pub fn delivered(&mut self, path: PathId, bytes: u32) {
         self.forgotten(path, bytes);
+        self.delivered += u64::from(bytes);
         let context = self.context(path);
         context.acked = context.acked.saturating_add(bytes);
     }
@@ -342,7 +376,7 @@ impl Congestion {
     /// The source port and the header of an RTT probe that is due.
     pub fn due_probe(&mut self, now: Instant, link: &Link) -> Option<(u16, RttEth)> {
         // Each retry doubts another path. Probing them all would multiply the load on a peer that is only slow.
-        if self.is_unanswered {
+        if self.unanswered_since.is_some() {
             return None;
         }
         let path = self.paths.due_probe(now, &link.settings, || self.rtt.rto(&link.settings.platform))?;

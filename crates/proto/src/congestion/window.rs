@@ -4,8 +4,8 @@
 //! target it shrinks in proportion to the excess, as Swift does; and it shrinks by the share of
 //! packets that are marked, as DCTCP does. Loss with no queue behind it is taken for noise.
 //!
-//! A loss-driven flow such as TCP would starve a rule like that, so a flow may always keep a *share* of
-//! bytes in the queue, however long the queue is. Over the target it grows only slowly, and loss cuts it,
+//! A loss-driven flow such as TCP would starve a rule like that, so a flow may keep a *share* of
+//! bytes in a long queue, however long it is. Over the target it grows only slowly, and loss cuts it,
 //! which is what keeps many flows out of a shallow buffer.
 //!
 //! A flow that starts behind a queue takes it for part of the path, and would keep more than its due. So
@@ -24,6 +24,8 @@ pub(super) static DEFINITION: Definition = Definition { name: "window", echo: Ec
 const MAX_CUT: f64 = 0.5;
 /// How much of the excess delay a cut removes.
 const DELAY_GAIN: f64 = 0.8;
+/// The queueing delay, in targets, at which a flow may keep its whole share. A shorter queue is likely its own.
+const FULL_SHARE_AT: f64 = 3.5;
 /// What congestive loss leaves of the window.
 const LOSS_KEEP: f64 = 0.75;
 /// The share of a round's bytes whose loss is congestion, even with no queue to show for it.
@@ -46,7 +48,7 @@ fn build(given: &mut Parameters<'_>, environment: &Environment) -> Result<Box<dy
     let bdp = platform.base_rtt.map(|rtt| platform.line_rate.bytes_in(rtt));
     let (target, share) = match platform.base_rtt {
         Some(rtt) => (rtt * 3 / 4, 0),
-        None => (Duration::from_micros(900), 128 << 10),
+        None => (Duration::from_micros(600), 128 << 10),
     };
     let target = given.get("target", target, parse_duration)?;
     let share = given.get("share", share, parse_size)? as f64 / contexts;
@@ -182,7 +184,8 @@ impl Window {
 
         let (delay, target) = (self.queue_delay(), self.target());
         let rtt = self.rtt.max(1.0);
-        let allowed = target.max(self.share * rtt / self.window);
+        let allowed =
+            target.max(self.share * (delay / (FULL_SHARE_AT * target)).min(1.0) * rtt / self.window);
         let for_delay = 1.0 - DELAY_GAIN * (delay - allowed).max(0.0) / rtt;
         let for_marks = if marked > 0.0 { 1.0 - self.marked.max(surely_marked) / 2.0 } else { 1.0 };
         let keep = for_delay.min(for_marks).max(MAX_CUT);

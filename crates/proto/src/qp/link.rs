@@ -7,7 +7,7 @@ use veroce_wire::{Ecn, Envelope, Header, Opcode, Protocol, Psn, Qpn, Service, Tr
 
 use crate::congestion::{Choice, burst_packets};
 use crate::time::Nanos;
-use crate::{Access, Counters, Host, Instant, Mtu, Outgoing, Payload, QpAttributes, Route, Settings};
+use crate::{Access, Counters, Crowd, Host, Instant, Mtu, Outgoing, Payload, QpAttributes, Route, Settings};
 
 /// InfiniBand's unit of ACK timeout.
 const TIMEOUT_UNIT: Nanos = Nanos(4096);
@@ -34,8 +34,7 @@ pub(crate) struct Link {
     pub retry_count: u8,
     /// How long a silent peer is waited for, unless for ever.
     pub patience: Option<Nanos>,
-    /// Many QPs are busy on this port.
-    pub is_crowded: bool,
+    pub crowd: Crowd,
     entropy: u32,
 }
 
@@ -68,7 +67,7 @@ impl Link {
             rnr_retry: attributes.rnr_retry.unwrap_or_default(),
             retry_count,
             patience: (timeout != 0).then(|| promised.max(settings.platform.min_patience.into())),
-            is_crowded: false,
+            crowd: Crowd::NONE,
             entropy: entropy(&route, qpn, peer),
             settings,
         }

@@ -24,8 +24,8 @@ use veroce_wire::{DEFAULT_PKEY, Envelope, Header, Qpn, Service};
 
 use crate::congestion::CongestionStatus;
 use crate::{
-    Counters, Event, Failure, Host, Incoming, Instant, ModifyError, Payload, Peering, PostError,
-    QpAttributes, QpSpec, QpState, ReceiveRequest, SendRequest, Settings, Status,
+    Counters, Crowd, Event, Failure, Flight, Host, Incoming, Instant, ModifyError, Payload, Peering,
+    PostError, QpAttributes, QpSpec, QpState, ReceiveRequest, SendRequest, Settings, Status,
 };
 
 /// Nothing resends the last acknowledgment of a QP that is going, so it goes out this often, on as many paths.
@@ -179,11 +179,16 @@ impl Qp {
         }
     }
 
-    /// Says whether many QPs are busy on its port. Together they keep every path busy, so each then sends its whole
-    /// window on one, which makes full batches.
+    /// Tells it of the other QPs that send to its receiver, before a [`transmit`](Self::transmit).
     #[inline]
-    pub fn set_crowded(&mut self, is_crowded: bool) {
-        self.link.is_crowded = is_crowded;
+    pub fn set_crowd(&mut self, crowd: Crowd) {
+        self.link.crowd = crowd;
+    }
+
+    /// Its own part in that crowd.
+    #[inline]
+    pub fn flight(&self, now: Instant) -> Flight {
+        self.transport.congestion().map(|congestion| congestion.flight(now, &self.link)).unwrap_or_default()
     }
 
     /// Takes a new RC or UC QP to RTS.

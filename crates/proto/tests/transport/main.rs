@@ -1,6 +1,7 @@
 //! The transport, tested in virtual time through its public interface.
 
 mod cost;
+mod crowds;
 mod errors;
 mod hostile;
 mod lab;

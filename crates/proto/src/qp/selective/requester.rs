@@ -62,7 +62,7 @@ impl Messages for Requests<'_> {
         let index = psn.distance_from(request.first_psn);
         let mut places = Places::new();
         match request.payload(cx, index, &mut places) {
-            Ok(payload) => cx.send_data(stamp.port, &stamp.apply(request.header(cx, index)), payload),
+            Ok(payload) => cx.send_data(stamp.port, stamp.apply(&mut request.header(cx, index)), payload),
             Err(failure) => return Err(self.sends.doom(position, failure)),
         }
         Ok(())

@@ -106,7 +106,8 @@ impl Messages for Responses {
             return Ok(());
         };
         let index = psn.distance_from(response.first_psn);
-        let mut header = stamp.apply(cx.header(Opcode::ATOMIC_ACK, psn));
+        let mut header = cx.header(Opcode::ATOMIC_ACK, psn);
+        stamp.apply(&mut header);
         (header.msn, header.aeth.msn, header.po) = (msn, response.request_msn, index);
         let place = match response.answer {
             Answer::Atomic(original) => {

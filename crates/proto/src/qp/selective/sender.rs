@@ -19,7 +19,7 @@ pub(super) struct Stamp {
 
 impl Stamp {
     #[inline]
-    pub fn apply(self, mut header: Header) -> Header {
+    pub fn apply(self, header: &mut Header) -> &Header {
         (header.bth.ack_request, header.bth.retransmission) = (self.ack_request, self.retransmission);
         header
     }
