@@ -274,5 +274,10 @@ impl Drop for SendBatch<'_> {
             let now = self.engine.clock.now();
             self.engine.flush_posts(now);
         }
+        // A program that posts faster than the peer takes will soon poll. Until then the progress thread would only
+        // compete with it for the lock.
+        if may_wait && self.engine.qps.all[self.key].share.as_ref().is_some_and(|share| share.is_in_line()) {
+            self.engine.note_poll();
+        }
     }
 }

@@ -87,7 +87,8 @@ pub(crate) struct Engine {
     /// The QPs attached to each multicast group.
     groups: HashMap<IpAddr, Vec<usize>>,
     inbox: Inbox,
-    icrc: icrc::Recent,
+    /// For the packets of a batch, and for a short last one.
+    icrcs: [icrc::Recent; 2],
     agent: Agent,
     management_psn: Psn,
     /// What a management program has changed, which later QPs get too.
@@ -124,7 +125,7 @@ impl Engine {
             handles: Vec::new(),
             groups: HashMap::new(),
             inbox: Inbox::default(),
-            icrc: Default::default(),
+            icrcs: Default::default(),
             agent,
             management_psn: Psn::default(),
             overrides: Vec::new(),

@@ -117,6 +117,13 @@ impl Peers {
     }
 }
 
+impl Share {
+    #[inline]
+    pub fn is_in_line(&self) -> bool {
+        self.is_in_line
+    }
+}
+
 impl Peer {
     #[inline]
     fn next(&self) -> Option<usize> {

@@ -1,7 +1,6 @@
 //! From datagrams to QPs: the ICRC first, then the headers, and only then any change of state.
 
 use veroce_proto::{Incoming, Instant};
-use veroce_wire::icrc::Icrc;
 use veroce_wire::{Bth, Ecn, Envelope, Header, Kind, Packet, Protocol, Qpn, Service, TrafficClass};
 
 use super::Engine;
@@ -48,11 +47,11 @@ impl Engine {
         if is_backlogged {
             envelope.traffic_class = TrafficClass::new(envelope.traffic_class.dscp(), Ecn::Ce);
         }
-        let mut icrc = self.icrc.get(&envelope, datagram.segment_len.min(datagram.bytes.len()));
+        let mut icrc = self.icrcs[0].get(&envelope, datagram.segment_len.min(datagram.bytes.len()));
         let mut guess = datagram.ipv4_id.unwrap_or(0);
         for (index, bytes) in datagram.bytes.chunks(datagram.segment_len).enumerate() {
             if index > 0 && bytes.len() != datagram.segment_len {
-                icrc = Icrc::new(&envelope, bytes.len());
+                icrc = self.icrcs[1].get(&envelope, bytes.len());
             }
             let id = if datagram.ipv4_id.is_some() {
                 icrc.check(guess, bytes).then_some(guess)

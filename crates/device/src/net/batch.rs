@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use veroce_wire::icrc::{Icrc, Recent};
+use veroce_wire::icrc::Recent;
 use veroce_wire::{Bth, Envelope, Protocol, Qpn, TrafficClass};
 
 /// With its headers, a batch must stay under 64 KiB, or the kernel splits it early.
@@ -21,7 +21,8 @@ pub(super) struct Batch {
     bytes: Box<[u8]>,
     /// Bits to flip after sealing, as a faulty link would.
     damage: Vec<usize>,
-    icrc: Recent,
+    /// For its packets, and for a short last one.
+    icrcs: [Recent; 2],
 }
 
 impl Batch {
@@ -43,7 +44,7 @@ impl Batch {
             len: 0,
             bytes,
             damage: Vec::new(),
-            icrc: Recent::default(),
+            icrcs: Default::default(),
         }
     }
 
@@ -94,10 +95,10 @@ impl Batch {
     /// Fills in the ICRCs, for IPv4 IDs that start at 0 and go up by `id_step`.
     #[inline]
     pub fn seal(&mut self, id_step: u16) {
-        let mut icrc = self.icrc.get(&self.envelope, self.segment_len);
+        let mut icrc = self.icrcs[0].get(&self.envelope, self.segment_len);
         for (index, packet) in self.bytes[..self.len].chunks_mut(self.segment_len).enumerate() {
             if packet.len() < self.segment_len {
-                icrc = Icrc::new(&self.envelope, packet.len());
+                icrc = self.icrcs[1].get(&self.envelope, packet.len());
             }
             icrc.seal(index as u16 * id_step, packet);
         }

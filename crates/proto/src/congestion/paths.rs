@@ -286,8 +286,9 @@ impl Paths {
         if settings.probe_interval.is_zero() || self.next_routine_probe.is_some_and(|due| now < due) {
             return None;
         }
-        // A QP that has only just begun to send is not yet busy.
-        self.next_routine_probe.replace(now + settings.probe_interval)?;
+        // A QP that has only just begun to send, or to send again, is not yet busy.
+        let due = self.next_routine_probe.replace(now + settings.probe_interval);
+        due.filter(|due| now - *due < settings.probe_interval)?;
         self.probe_turn = (self.probe_turn + 1) % self.in_use.max(1);
         Some(PathId(self.probe_turn as u8))
     }

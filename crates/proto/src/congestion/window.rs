@@ -246,10 +246,10 @@ impl Algorithm for Window {
 
     fn on_ack(&mut self, now: Instant, ack: &Ack) {
         let bytes = f64::from(ack.bytes);
-        if let Some(rtt) = ack.rtt {
-            self.measure(now, rtt.into(), bytes);
+        if let Some(rtt) = ack.rtt.map(Nanos::from) {
+            self.measure(now, rtt, bytes);
             // Judged once a round, many flows that start together would overshoot twice before they saw it.
-            self.starting &= rtt.as_nanos() as f64 - self.base_rtt() < self.target.max(self.base_rtt() / 4.0);
+            self.starting &= rtt.0 as f64 - self.base_rtt() < self.target.max(self.base_rtt() / 4.0);
         }
         if self.draining_until.take_if(|until| *until <= now).is_some() {
             self.round = Round::default();
