@@ -13,6 +13,8 @@
 //! }
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! This crate is a part of veroce, and its Rust API is not stable. Programs use `veroce-device`.
 
 #![forbid(unsafe_code)]
 

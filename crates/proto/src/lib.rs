@@ -2,6 +2,8 @@
 //!
 //! A [`Qp`] is given packets and the time, and gives back packets, completions and its next deadline. It reaches
 //! memory and the wire through [`Host`], so the same code runs on sockets and in the simulator.
+//!
+//! Only [`congestion`], and the types that `veroce-device` re-exports, are stable API. The rest serves veroce's own crates.
 
 #![forbid(unsafe_code)]
 

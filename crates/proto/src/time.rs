@@ -112,3 +112,11 @@ impl std::ops::Div<u64> for Nanos {
         Self(self.0 / divisor)
     }
 }
+
+/// The first of the deadlines that are set.
+#[inline]
+pub(crate) fn earliest<const N: usize>(times: [Option<Instant>; N]) -> Option<Instant> {
+    // `flatten` and `min` would copy the array through memory, which stalls.
+    let first = times.iter().fold(Instant::NEVER, |first, time| first.min(time.unwrap_or(Instant::NEVER)));
+    (first != Instant::NEVER).then_some(first)
+}

@@ -13,6 +13,8 @@
 //! assert_eq!(report.runs[0].workloads[0].delivered_bytes, 16_000_000);
 //! # Ok::<(), veroce_sim::Error>(())
 //! ```
+//!
+//! This crate is a part of veroce, and its Rust API is not stable. Programs use `veroce-device`.
 
 #![forbid(unsafe_code)]
 

@@ -2,6 +2,8 @@
 //!
 //! Nothing here has state. [`Header::parse`] and [`Header::encode`] are inverses, and both follow the
 //! one table in [`Opcode::layout`].
+//!
+//! This crate is a part of veroce, and its Rust API is not stable. Programs use `veroce-device`.
 
 #![forbid(unsafe_code)]
 

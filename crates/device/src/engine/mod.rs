@@ -207,7 +207,7 @@ impl Engine {
     pub fn deadline(&self) -> Option<Instant> {
         let times =
             [self.qps.deadline(), self.resources.network.deadline(), self.agent.cm.deadline(), self.acks_due];
-        times.into_iter().flatten().min()
+        times.iter().flatten().min().copied()
     }
 
     /// Follows the interface, and does the network's chores. Returns whether the interface has changed.

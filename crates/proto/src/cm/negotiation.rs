@@ -34,6 +34,7 @@ pub struct Capabilities {
 
 /// What the active side chooses for both QPs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Proposal {
     /// RC or UC to connect, or UD to ask for a QP's number.
     pub service: Service,

@@ -3,16 +3,13 @@
 //! A *run* is packets that go out in a row on one path. Its last one asks for an acknowledgment, which
 //! gives that path a round-trip sample.
 
-use std::time::Duration;
-
 use veroce_wire::{Header, RttEth};
 
 use super::paths::{PathId, Paths};
 use super::rtt::Rtt;
-use super::{Ack, Algorithm, Environment, Limit, Loss, LossCause, PathStatus};
+use super::{Ack, Algorithm, Environment, Limit, Loss, LossCause};
 use crate::qp::Link;
 use crate::time::Nanos;
-use crate::units::Rate;
 use crate::{Flight, Instant, PathMode};
 
 /// What a packet costs beyond its payload, so that small packets are not free.
@@ -28,27 +25,11 @@ pub(crate) const fn cost(payload: u32) -> u32 {
     payload + PACKET_OVERHEAD
 }
 
-/// A QP's congestion state, as a management program sees it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct CongestionStatus {
-    /// The most bytes in flight, over all contexts, if that is limited.
-    pub window: Option<u64>,
-    /// The pace, over all contexts, if all are paced.
-    pub rate: Option<Rate>,
-    /// The bytes in flight.
-    pub in_flight: u64,
-    /// The smoothed round trip.
-    pub rtt: Option<Duration>,
-    /// The paths, once the QP has sent something.
-    pub paths: Vec<PathStatus>,
-}
-
 #[derive(Debug)]
-struct Context {
+pub(super) struct Context {
     algorithm: Box<dyn Algorithm>,
-    limit: Limit,
-    in_flight: u64,
+    pub limit: Limit,
+    pub in_flight: u64,
     next_send: Instant,
     /// What the acknowledgment being read has shown so far.
     acked: u32,
@@ -127,7 +108,7 @@ impl Burst {
 pub(crate) struct Congestion {
     pub paths: Paths,
     pub rtt: Rtt,
-    contexts: Vec<Context>,
+    pub(super) contexts: Vec<Context>,
     run: Option<Run>,
     delivered: u64,
     paced_until: Option<Instant>,
@@ -395,34 +376,6 @@ impl Congestion {
         path.measure(probe.whole_rtt().into());
         path.last_probe = Some((probe.network_rtt().into(), probe.host_delay().into()));
         self.context(id).signal(|algorithm| algorithm.on_probe(now, &probe));
-    }
-
-    pub fn status(&self, now: Instant) -> CongestionStatus {
-        let known = |rtt: Nanos| (rtt > Nanos(0)).then(|| rtt.into());
-        let window = |context: &Context| Some(context.limit.window).filter(|window| *window < u64::MAX / 512);
-        let own = |index: usize| self.contexts.get(index).filter(|_| self.contexts.len() > 1);
-        let paths = self.paths.in_use().iter().enumerate().map(|(index, path)| PathStatus {
-            port: path.port,
-            state: path.state(now),
-            rtt: known(path.rtt),
-            network_rtt: path.last_probe.map(|(network, _)| network.into()),
-            host_delay: path.last_probe.map(|(_, host)| host.into()),
-            window: own(index).and_then(window),
-            rate: own(index).and_then(|context| context.limit.rate),
-            packets_sent: path.packets_sent,
-            packets_lost: path.packets_lost,
-            marks: path.marks,
-        });
-        let total = |of: &dyn Fn(&Context) -> Option<u64>| {
-            self.contexts.iter().map(of).reduce(|a, b| Some(a? + b?)).flatten()
-        };
-        CongestionStatus {
-            window: total(&window),
-            rate: total(&|context| Some(context.limit.rate?.bps())).map(Rate::from_bps),
-            in_flight: self.contexts.iter().map(|context| context.in_flight).sum(),
-            rtt: known(self.rtt.smoothed),
-            paths: paths.collect(),
-        }
     }
 }
 

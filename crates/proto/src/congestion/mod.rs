@@ -13,16 +13,17 @@ mod fabric;
 mod none;
 mod paths;
 mod rtt;
+mod status;
 mod window;
 
 pub use algorithm::{
     Ack, Algorithm, Build, Choice, Definition, Environment, Limit, Loss, LossCause, Parameters,
 };
-pub use control::CongestionStatus;
 pub(crate) use control::{Burst, Congestion, burst_packets, cost};
 pub(crate) use echo::Echo;
 pub(crate) use paths::PathId;
-pub use paths::{PathState, PathStatus};
+pub use paths::PathState;
+pub use status::{CongestionStatus, PathStatus};
 
 /// The first is the default.
 static ALGORITHMS: &[&Definition] =

@@ -7,10 +7,8 @@
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::time::Duration;
 
 use crate::time::Nanos;
-use crate::units::Rate;
 use crate::{Instant, PathMode, Settings};
 
 const MAX_TOKENS: usize = 32;
@@ -52,32 +50,6 @@ impl fmt::Display for PathState {
             Self::Dead => "dead",
         })
     }
-}
-
-/// One path, as a management program sees it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct PathStatus {
-    /// Its UDP source port.
-    pub port: u16,
-    /// Whether it carries traffic.
-    pub state: PathState,
-    /// Its smoothed round trip, from acknowledgments and probes.
-    pub rtt: Option<Duration>,
-    /// Its last probe's round trip, less the far host's delay.
-    pub network_rtt: Option<Duration>,
-    /// The far host's delay in answering its last probe.
-    pub host_delay: Option<Duration>,
-    /// Its own window, where each path has a context.
-    pub window: Option<u64>,
-    /// Its own rate, where each path has a context.
-    pub rate: Option<Rate>,
-    /// The data packets sent on it.
-    pub packets_sent: u64,
-    /// Those that were lost.
-    pub packets_lost: u64,
-    /// The BECNs and CNPs that named it.
-    pub marks: u64,
 }
 
 #[derive(Debug, Default)]
