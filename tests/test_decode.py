@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import struct
 from pathlib import Path
 
@@ -135,3 +136,16 @@ def test_the_page_never_overwrites_a_capture(local, nak):
     refused = local.run("veroce", "decode", nak, "--html", nak, check=False)
     assert refused.returncode == 1 and "help: " in refused.stderr
     assert nak.read_bytes() == (OURS / nak.name).read_bytes()
+
+
+def test_an_interrupted_live_capture_still_gets_its_summary(local, directory):
+    os.mkfifo(directory / "live")
+    decoder = local.start("veroce", "decode", "live", "--summary", "--json")
+    with open(directory / "live", "wb", buffering=0) as pipe:
+        # More than a pipe holds, so the decoder has begun to read by the time that this returns.
+        capture = (OURS / "rc-write.pcap").read_bytes()
+        pipe.write(capture + capture[24:] * (1 + (1 << 17) // len(capture)))
+        decoder.signal(signal.SIGINT)
+        result = decoder.wait()
+    assert "interrupted" in result.stderr
+    assert len(json.loads(result.stdout)["connections"]) == 1

@@ -124,4 +124,5 @@ def test_a_stopped_process_is_listed_as_silent(host, pair):
     server, client = pair
     client.kill()
     server.signal(signal.SIGSTOP)
-    assert stat(host) == {"version": 1, "devices": [], "silent": [server.pid]}
+    survey = stat(host)
+    assert (survey["version"], survey["devices"], survey["silent"]) == (1, [], [server.pid])

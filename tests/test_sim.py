@@ -111,3 +111,33 @@ def test_mistakes_are_found_before_the_run(local, directory):
         result = local.run("veroce", "sim", *words, check=False)
         assert result.returncode == 1
         assert cause in result.stderr
+
+
+def test_an_output_never_overwrites_an_input(local, directory):
+    files = {
+        "m.cm": "Nodes 16\nConnections 1\n0->15 start 0 size 4096\n",
+        "s.toml": 'version = 1\nfabric.topology = "fat-tree:4"\nworkload.w = { kind = "flows", file = "m.cm" }\n',
+    }
+    for name, text in files.items():
+        (directory / name).write_text(text)
+        (directory / name).chmod(0o666)
+    for words in (
+        "s.toml --html s.toml",
+        "s.toml --pcap ./m.cm --link host0-leaf0",
+        "--topology fat-tree:4 --flows m.cm --fct m.cm",
+    ):
+        assert "would overwrite the input" in local.run("veroce", "sim", *words.split(), check=False).stderr
+    assert files == {name: (directory / name).read_text() for name in files}
+
+
+def test_no_flag_is_ignored_and_mistakes_in_set_are_explained(local):
+    for words, said in {
+        "--json": "required",
+        "incast --print --seed 5": "cannot be used with",
+        "incast --set loss=1%": "as in fabric.loss",
+        "incast --set workload.incst.size=1MB": "did you mean `incast`",
+    }.items():
+        result = local.run("veroce", "sim", *words.split(), check=False)
+        assert result.returncode != 0 and said in result.stderr
+    noted = local.run("veroce", "sim", "trimming", "--protocol", "rocev2").stderr
+    assert "every variant now has the same transport.protocol" in noted

@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{IpAddr, TcpStream};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use veroce_proto::{Key, Settings};
 
@@ -84,7 +84,7 @@ impl Control {
         let mut line = serde_json::to_vec(message)?;
         line.push(b'\n');
         self.spoke = Instant::now();
-        self.stream.get_mut().write_all(&line).with_context(|| format!("{} went away", self.other))
+        self.stream.get_mut().write_all(&line).map_err(|_| anyhow!(self.absence()))
     }
 
     /// Waits for the next message.
@@ -123,6 +123,10 @@ impl Control {
         anyhow!("{} spoke out of turn\nhelp: run the same version of veroce on both hosts", self.other)
     }
 
+    fn absence(&self) -> String {
+        format!("{} went away: it was stopped, or its own output says why", self.other)
+    }
+
     fn silence(&self) -> anyhow::Error {
         anyhow!("{} did not answer for {} s", self.other, PATIENCE.as_secs())
     }
@@ -130,12 +134,12 @@ impl Control {
     fn read(&mut self) -> anyhow::Result<Option<Message>> {
         // One read of the socket at most, so that a trickle of bytes cannot outlast a deadline.
         let mut waiting = match self.stream.fill_buf() {
-            Ok([]) => bail!("{} went away", self.other),
+            Ok([]) => bail!(self.absence()),
             Ok(waiting) => waiting,
             Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
                 return Ok(None);
             }
-            Err(error) => return Err(error).with_context(|| format!("{} went away", self.other)),
+            Err(_) => bail!(self.absence()),
         };
         let taken = waiting.by_ref().read_until(b'\n', &mut self.line)?;
         self.stream.consume(taken);

@@ -116,8 +116,11 @@ fn line(label: &str, [left, right]: &[String; 2]) -> String {
     format!("{label:LABEL_WIDTH$}{left:CELL_WIDTH$}   {right}").trim_end().to_owned()
 }
 
-/// A bar that is `share` of the full width, in eighths of a character.
+/// A bar that is `share` of the full width, in eighths of a character. One that is too long ends in a point.
 fn bar(share: f64) -> String {
-    let eighths = ((share.min(1.0) * 8.0 * BAR_WIDTH as f64).round() as usize).max(1);
+    if share > 1.0 {
+        return "█".repeat(BAR_WIDTH - 1) + "▶";
+    }
+    let eighths = ((share * 8.0 * BAR_WIDTH as f64).round() as usize).max(1);
     "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]
 }

@@ -1,11 +1,15 @@
 //! `veroce decode`, which reads a capture, and `veroce dissector`, which teaches Wireshark to.
 
+mod interrupt;
+
 use std::fs::File;
 use std::io::{self, BufWriter, IsTerminal, Read, Write};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
+use interrupt::Interruptible;
 use veroce_capture::{Capture, Chart, Error, Marking, Record, Summary};
 use veroce_wire::Qpn;
 
@@ -111,12 +115,17 @@ impl Decode {
     }
 
     fn open(&self) -> Result<Capture<'static>> {
-        let source: Box<dyn Read> = if !is_standard(&self.file) {
-            Box::new(File::open(&self.file).with_context(|| format!("cannot open {}", self.name()))?)
+        let file = if !is_standard(&self.file) {
+            File::open(&self.file).with_context(|| format!("cannot open {}", self.name()))?
         } else if io::stdin().is_terminal() {
             bail!("no capture to read\nhelp: name a file, or pipe one in: tcpdump -U -w - | veroce decode");
         } else {
-            Box::new(io::stdin().lock())
+            io::stdin().as_fd().try_clone_to_owned().context("cannot read standard input")?.into()
+        };
+        let source: Box<dyn Read> = if self.summary || self.html.is_some() {
+            Box::new(Interruptible::new(file)?)
+        } else {
+            Box::new(file)
         };
         Capture::new(source).with_context(|| format!("cannot read {}", self.name()))
     }

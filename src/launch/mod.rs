@@ -25,7 +25,9 @@ pub enum Command {
     /// Run an unmodified RDMA program on veroce
     ///
     /// This process becomes the program, so its exit status, signals and children behave as usual.
-    #[command(after_help = "Example:\n  veroce run -- ib_write_bw &\n  veroce run -- ib_write_bw localhost")]
+    #[command(
+        after_help = "Example:\n  veroce run -- ib_write_bw &\n  sleep 1; veroce run -- ib_write_bw localhost"
+    )]
     Run {
         /// The program and its arguments
         #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]

@@ -45,6 +45,9 @@ impl Set {
                         endpoint.pid(),
                         summary.join(" ")
                     )?;
+                    if changes.iter().any(|(name, _)| Key::named(name).is_ok_and(|key| key.name == "cc")) {
+                        note_overrides(&endpoint);
+                    }
                 }
                 Err(ControlError::Gone(_)) if self.all => {}
                 Err(error @ ControlError::Invalid(_)) => return Err(error.into()),
@@ -77,6 +80,14 @@ impl Set {
             }
             _ => Ok(targets),
         }
+    }
+}
+
+/// Says which QPs a new `cc` does not reach.
+fn note_overrides(endpoint: &Endpoint) {
+    let by_dscp = endpoint.report().ok().and_then(|mut report| report.settings.remove("cc-by-dscp"));
+    if let Some(by_dscp) = by_dscp.filter(|by_dscp| by_dscp != "none") {
+        eprintln!("note: cc-by-dscp={by_dscp} still overrides it; to end that, set cc-by-dscp=none");
     }
 }
 

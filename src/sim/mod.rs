@@ -9,12 +9,16 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
+use clap::ArgGroup;
 use output::Outputs;
 use veroce_sim::report::Outcome;
 use veroce_sim::{Batch, Scenario, Study};
 
 /// What a shell reports for a program that SIGINT ended.
 const INTERRUPTED: u8 = 130;
+/// The flags that mean something only to a run.
+const RUN_FLAGS: [&str; 12] =
+    ["protocol", "cc", "pfc", "seed", "set", "variant", "jobs", "json", "html", "svg", "fct", "pcap"];
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -28,12 +32,14 @@ pub enum Command {
 }
 
 #[derive(clap::Args)]
+#[command(group = ArgGroup::new("input").args(["scenario", "flows"]))]
+#[command(group = ArgGroup::new("changes").multiple(true).requires("input").args(RUN_FLAGS))]
 pub struct Sim {
     /// A scenario file, or the name of a built-in study
-    #[arg(value_name = "SCENARIO", conflicts_with = "flows")]
+    #[arg(value_name = "SCENARIO")]
     scenario: Option<PathBuf>,
     /// Print the study's scenario file instead of running it
-    #[arg(long, requires = "scenario")]
+    #[arg(long, requires = "scenario", conflicts_with = "changes")]
     print: bool,
     /// star:HOSTS, leaf-spine:LEAVESxSPINESxHOSTS_PER_LEAF, fat-tree:K, or a file in HPCC's format
     #[arg(long, value_name = "TOPOLOGY", requires = "flows")]
@@ -70,6 +76,11 @@ impl Command {
     pub fn run(self) -> Result<ExitCode> {
         let Self::Sim(sim) = self;
         let mut scenario = match (&sim.scenario, &sim.topology, &sim.flows) {
+            (Some(path), ..)
+                if sim.print && path.is_file() && Study::named(&path.to_string_lossy()).is_none() =>
+            {
+                bail!("--print is for built-in studies, and {} is a file already", path.display());
+            }
             (Some(name), ..) if sim.print => {
                 std::io::stdout().write_all(study(name)?.toml.as_bytes())?;
                 return Ok(ExitCode::SUCCESS);
@@ -82,6 +93,10 @@ impl Command {
         sim.apply(&mut scenario)?;
         let mut batch = Batch::new(&scenario)?;
         batch.notes().iter().for_each(|note| eprintln!("note: {note}"));
+        for key in scenario.overridden().filter(|_| batch.runs() > 1) {
+            eprintln!("note: every variant now has the same {key}, whatever its name says");
+        }
+        sim.outputs.spare(scenario.files().iter().chain(&sim.scenario))?;
         sim.outputs.prepare(&mut batch)?;
         let jobs = sim.jobs.or(std::thread::available_parallelism().ok()).unwrap_or(NonZeroUsize::MIN);
         let report = watch::run(batch, jobs)?;

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -37,6 +38,20 @@ fn unwritable(path: &Path) -> String {
 }
 
 impl Outputs {
+    /// Refuses to write over any of `inputs`.
+    pub fn spare<'a>(&self, inputs: impl Iterator<Item = &'a PathBuf>) -> Result<()> {
+        let identity =
+            |path: &PathBuf| path.metadata().ok().filter(|it| it.is_file()).map(|it| (it.dev(), it.ino()));
+        let inputs: Vec<_> = inputs.filter_map(identity).collect();
+        let mut outputs = [&self.html, &self.fct, &self.pcap].into_iter().flatten();
+        match outputs.find(|path| identity(path).is_some_and(|file| inputs.contains(&file))) {
+            Some(path) => {
+                bail!("the output would overwrite the input {}\nhelp: name another file", path.display())
+            }
+            None => Ok(()),
+        }
+    }
+
     /// Finds out before the run, and not after it, that something cannot be written.
     pub fn prepare(&self, batch: &mut Batch) -> Result<()> {
         if batch.runs() > 1 && (self.fct.is_some() || self.pcap.is_some()) {

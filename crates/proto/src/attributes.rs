@@ -289,7 +289,11 @@ impl QpAttributes {
             (over(self.rnr_retry, 7), AttributeSet::RNR_RETRY, "at most 7"),
             (over(self.max_reads, MAX_READS), AttributeSet::MAX_QP_RD_ATOMIC, "at most 128"),
             (over(self.max_peer_reads, MAX_READS), AttributeSet::MAX_DEST_RD_ATOMIC, "at most 128"),
-            (mixed, AttributeSet::AV, "between two IPv4 GIDs or two IPv6 GIDs"),
+            (
+                mixed,
+                AttributeSet::AV,
+                "between two IPv4 GIDs or two IPv6 GIDs, so give both ends a GID index of one family",
+            ),
         ];
         match faults.into_iter().find(|(wrong, ..)| *wrong) {
             Some((_, attribute, valid)) => Err(ModifyError::Value(attribute, valid)),

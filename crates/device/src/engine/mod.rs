@@ -86,7 +86,8 @@ pub(crate) struct Engine {
     pub handles: Vec<Weak<Mailbox<Event>>>,
     /// The QPs attached to each multicast group.
     groups: HashMap<IpAddr, Vec<usize>>,
-    inbox: Inbox,
+    /// It is taken out while its packets are read.
+    inbox: Option<Box<Inbox>>,
     /// For the packets of a batch, and for a short last one.
     icrcs: [icrc::Recent; 2],
     agent: Agent,
@@ -124,7 +125,9 @@ impl Engine {
             domains: 0,
             handles: Vec::new(),
             groups: HashMap::new(),
-            inbox: Inbox::default(),
+            inbox: Some(Box::new(
+                Inbox::new().map_err(|error| Error::System("allocate receive buffers", error))?,
+            )),
             icrcs: Default::default(),
             agent,
             management_psn: Psn::default(),

@@ -24,14 +24,14 @@ impl Engine {
     #[inline]
     pub(super) fn receive(&mut self, now: Instant, thorough: bool) -> Arrivals {
         let mut arrivals = Arrivals::default();
-        if self.resources.network.receive(now, &mut self.inbox, thorough) {
-            let inbox = std::mem::take(&mut self.inbox);
+        let Some(mut inbox) = self.inbox.take() else { return arrivals };
+        if self.resources.network.receive(now, &mut inbox, thorough) {
             let now = self.clock.now();
             for datagram in inbox.datagrams() {
                 self.receive_datagram(now, datagram, inbox.is_backlogged(), &mut arrivals);
             }
-            self.inbox = inbox;
         }
+        self.inbox = Some(inbox);
         arrivals
     }
 

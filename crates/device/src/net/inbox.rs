@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use memmap2::MmapMut;
 use veroce_wire::Envelope;
 
 use super::frame::Link;
@@ -39,15 +40,20 @@ pub(super) struct Entry {
 }
 
 /// What one call of [`Network::receive`](super::Network::receive) brought.
-#[derive(Default)]
 pub(crate) struct Inbox {
-    pub(super) bytes: Vec<u8>,
+    /// Mapped, since the allocator would keep so large a block after the device has closed.
+    pub(super) bytes: MmapMut,
     pub(super) entries: Vec<Entry>,
     pub(super) backlogged: bool,
     buffers_used: usize,
 }
 
 impl Inbox {
+    pub fn new() -> std::io::Result<Self> {
+        let bytes = MmapMut::map_anon(BUFFERS * BUFFER_LEN)?;
+        Ok(Self { bytes, entries: Vec::new(), backlogged: false, buffers_used: 0 })
+    }
+
     pub fn datagrams(&self) -> impl Iterator<Item = Datagram<'_>> {
         self.entries.iter().map(|entry| self.view(entry))
     }
@@ -65,9 +71,6 @@ impl Inbox {
 
     #[inline]
     pub(super) fn clear(&mut self) {
-        if self.bytes.is_empty() {
-            self.bytes = vec![0; BUFFERS * BUFFER_LEN];
-        }
         self.entries.clear();
         self.buffers_used = 0;
     }

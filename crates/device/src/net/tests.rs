@@ -100,7 +100,7 @@ fn push_mad(from: &mut Network, host: &Host, attribute: u8, ids: [u32; 2], servi
 
 /// Everything that is waiting. Loopback delivers within the send.
 fn drain(network: &mut Network) -> Vec<Arrival> {
-    let (mut inbox, mut arrivals) = (Inbox::default(), Vec::new());
+    let (mut inbox, mut arrivals) = (Inbox::new().unwrap(), Vec::new());
     while network.receive(NOW, &mut inbox, true) {
         for Datagram { envelope, bytes, segment_len, .. } in inbox.datagrams() {
             arrivals.extend(bytes.chunks(segment_len).map(|packet| {
@@ -326,7 +326,7 @@ fn a_reader_that_falls_behind_is_told() {
     let mut host = Host::new();
     host.settings.receive_buffer = 200 << 10;
     let [mut a, mut b] = host.members();
-    let (envelope, mut inbox) = (host.envelope(Protocol::Veroce), Inbox::default());
+    let (envelope, mut inbox) = (host.envelope(Protocol::Veroce), Inbox::new().unwrap());
     let mut send = |count: usize, slot| {
         for psn in 0..count as u32 {
             push_sends(&mut a, &envelope, slot, psn..psn + 1);

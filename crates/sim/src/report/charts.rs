@@ -192,6 +192,6 @@ fn link_load(runs: &[&Run]) -> String {
         });
         steps.collect()
     });
-    let x = ("links, busiest first (%)", Scale::Linear);
+    let x = ("links between switches (in a star, to hosts), busiest first (%)", Scale::Linear);
     plot::lines("Link load over the whole run", x, ("load (%)", Scale::Linear), &lines)
 }

@@ -145,6 +145,15 @@ impl Node {
         }
     }
 
+    /// Adds every value under it to `found`.
+    pub fn texts<'a>(&'a self, found: &mut Vec<&'a str>) {
+        match &self.value {
+            Value::Text(text) => found.push(text),
+            Value::List(items) => items.iter().for_each(|item| item.texts(found)),
+            Value::Table(entries) => entries.iter().for_each(|(_, node)| node.texts(found)),
+        }
+    }
+
     pub fn child(&self, key: &str) -> Option<&Self> {
         self.entries().ok()?.iter().find(|(own, _)| plain(own) == key).map(|(_, node)| node)
     }

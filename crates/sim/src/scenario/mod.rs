@@ -108,9 +108,53 @@ impl Scenario {
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
         let node =
             Node { place: format!("{key}={value}").into(), value: Value::Text(value.into()) }.under(key)?;
+        if !key.contains('.') && !CASE_KEYS.contains(&plain(key).as_str()) {
+            return Err(node.error(format!("there is no key `{key}` at the top of a scenario")).help(
+                format!(
+                    "name its table too, as in fabric.loss or transport.paths (valid: {})",
+                    CASE_KEYS.join(", ")
+                ),
+            ));
+        }
         node.allow(&CASE_KEYS)?;
+        self.check_workloads(&node.section("workload"))?;
         self.forced.push((plain(key), node));
         Ok(())
+    }
+
+    /// A workload that is changed, and not begun with its `kind`, must be one that the scenario has.
+    fn check_workloads(&self, changes: &Node) -> Result<()> {
+        let layers =
+            [&self.root].into_iter().chain(self.variant_nodes()).chain(self.forced.iter().map(|it| &it.1));
+        let workloads = layers.filter_map(|layer| layer.child("workload")?.entries().ok()).flatten();
+        let names: Vec<_> = workloads.map(|(name, _)| name.as_str()).collect();
+        for (name, change) in changes.entries()? {
+            if change.child("kind").is_none() && names.iter().all(|known| plain(known) != plain(name)) {
+                return Err(unknown("workload", name, &names).at(&change.place));
+            }
+        }
+        Ok(())
+    }
+
+    /// The keys that were [`set`](Self::set) over a variant's own value, which its name may no longer fit.
+    pub fn overridden(&self) -> impl Iterator<Item = &str> {
+        let has = |variant: &Node, key: &str| key.split('.').try_fold(variant, Node::child).is_some();
+        let keys = self.forced.iter().map(|(key, _)| key.as_str());
+        keys.filter(move |key| self.variant_nodes().iter().any(|variant| has(variant, key)))
+    }
+
+    /// The files that it names.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let mut texts = Vec::new();
+        [&self.root]
+            .into_iter()
+            .chain(self.forced.iter().map(|it| &it.1))
+            .for_each(|node| node.texts(&mut texts));
+        texts.into_iter().map(|text| self.directory.join(text.trim())).filter(|path| path.is_file()).collect()
+    }
+
+    fn variant_nodes(&self) -> &[Node] {
+        self.root.child("variant").map_or(&[], Node::items)
     }
 
     /// Leaves out every variant but this one.
@@ -179,7 +223,7 @@ impl Scenario {
 
     fn variants(&self) -> Result<Vec<(String, Node)>> {
         let mut variants = Vec::<(String, Node)>::new();
-        for item in self.root.child("variant").map_or(&[][..], Node::items) {
+        for item in self.variant_nodes() {
             item.allow(&[&["name"], &CASE_KEYS[..]].concat())?;
             let (name, mut changes) = (item.need("name")?.read(text)?, item.clone());
             if variants.iter().any(|(other, _)| plain(other) == plain(&name)) {
