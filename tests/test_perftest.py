@@ -64,3 +64,15 @@ def test_pingpong(placement, kind, events):
         assert f"{ITERATIONS} iters in" in result.stdout
         assert "invalid data" not in result.stdout
         assert result.stderr == ""
+
+
+@pytest.mark.parametrize("program", ["ib_write_bw", "ib_read_bw"])
+def test_hundreds_of_qps_outwait_each_other_on_a_slow_link(make_lab, program):
+    """One round of their messages takes longer than their timeout and retries allow."""
+    need_programs(program)
+    lab = make_lab("routed", 1, "200mbit")
+    command = ["veroce", "run", "--", program, "-F", "-q", 500, "-n", 5, "-s", 16384, "-u", 14]
+    server = lab.b.start(*command)
+    server.wait_for_port(PORT)
+    assert re.search(r"^ 16384 +2500 ", lab.a.run(*command, lab.b.address).stdout, re.M)
+    server.wait()

@@ -64,6 +64,11 @@ def test_case_at_full_speed(host, cases, case):
     assert host.run("veroce", "run", "--", cases, case).stderr == ""
 
 
+@pytest.mark.parametrize("placement", CLEAN, indirect=True)
+def test_a_receiver_acknowledges_before_it_ends_abruptly(placement, cases):
+    run_both(placement, cases, "the_receiver_skips_its_exit_handlers")
+
+
 @pytest.mark.parametrize("placement", ["two-hosts"], indirect=True)
 def test_transfers_are_clean_under_valgrind(placement, cases):
     need_programs("valgrind")

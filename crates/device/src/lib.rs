@@ -49,6 +49,8 @@ pub use api::*;
 pub use engine::DeviceCounters;
 pub use error::Error;
 pub use net::{Interface, NetCounters, NetError};
+#[doc(hidden)]
+pub use process::before_abrupt_exit;
 pub use veroce_proto::congestion::{CongestionStatus, PathState, PathStatus};
 pub use veroce_proto::{
     Access, AttributeSet, Bind, Completed, Completion, Counters, Data, DatagramSource, Destination,

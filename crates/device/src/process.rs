@@ -25,6 +25,8 @@ type Engines = Vec<(String, Weak<Running>)>;
 
 static ENGINES: Mutex<Engines> = Mutex::new(Vec::new());
 static GENERATION: AtomicU32 = AtomicU32::new(0);
+/// The process that the engines belong to.
+static OWNER: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
     /// Held across a fork, so that the child does not inherit the list half changed.
@@ -62,6 +64,7 @@ pub(crate) fn engine(interface: &Interface, settings: &Settings) -> Result<Arc<R
         return Ok(running);
     }
     let running = Arc::new(Running::start(Shared::new(Engine::open(interface, settings)?)?)?);
+    OWNER.store(std::process::id(), Relaxed);
     engines.push((name, Arc::downgrade(&running)));
     Ok(running)
 }
@@ -81,15 +84,31 @@ extern "C" fn after_fork_in_child() {
     }
 }
 
-/// A program may exit with its QPs open and an acknowledgment still owed. It may also exit from a signal handler
-/// that interrupted a call of ours, so no lock is waited on for long.
+/// A program may exit with its QPs open and an acknowledgment still owed.
 extern "C" fn at_exit() {
+    visit_at_exit(Engine::say_farewell);
+}
+
+/// Sends the acknowledgments that were waiting for a reply, for a process that is about to end with no exit handlers.
+#[doc(hidden)]
+pub fn before_abrupt_exit() {
+    // The child of a `vfork` shares our memory, and none of our threads or descriptors.
+    if OWNER.load(Relaxed) == std::process::id() {
+        visit_at_exit(|engine| {
+            engine.flush_posts(engine.clock.now());
+            engine.pay_acks(engine.clock.now());
+        });
+    }
+}
+
+/// The exit may come from a signal handler that interrupted a call of ours, so no lock is waited on for long.
+fn visit_at_exit(visit: fn(&mut Engine)) {
     const TRIES: u32 = 200;
     let Ok(engines) = ENGINES.try_lock() else { return };
     for running in engines.iter().filter_map(|(_, engine)| engine.upgrade()) {
         let pause = || std::thread::sleep(Duration::from_micros(100));
         if let Some(mut engine) = (0..TRIES).find_map(|_| running.shared.try_lock().ok_or_else(pause).ok()) {
-            engine.say_farewell();
+            visit(&mut engine);
         }
         std::mem::forget(running);
     }

@@ -110,12 +110,6 @@ impl Guard<'_> {
         self.state.as_mut().expect("the guard holds the lock")
     }
 
-    /// Keeps the progress thread napping.
-    #[inline]
-    pub fn note_poll(&self) {
-        self.shared.is_polled.store(true, Relaxed);
-    }
-
     /// The program is going to sleep, so the progress thread must take over now.
     pub fn hand_over(&mut self) {
         let now = self.clock.now();

@@ -65,6 +65,8 @@ counters! {
     slow_signals_received,
     /// Probes for a lost tail.
     tail_probes,
+    /// Prompts to a responder whose responses are late.
+    prompts_sent,
     /// Retransmission timeouts.
     timeouts,
     /// Dropped: it had arrived before.

@@ -2,28 +2,42 @@
 
 use std::time::Duration;
 
+use crate::Instant;
+
 /// The host's other QPs with the same receiver.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Crowd {
     /// Their bytes in flight. These keep paths busy too, so the more there are, the longer this QP's runs can be.
     pub in_flight: u64,
-    /// Whether this QP may start a run.
-    pub has_turn: bool,
+    /// The new data that this QP may send. It may always resend.
+    pub turn: Turn,
 }
 
-impl Crowd {
-    pub(crate) const NONE: Self = Self { in_flight: 0, has_turn: true };
+/// How much new data a QP in a crowd may send.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Turn {
+    /// What its own window allows.
+    #[default]
+    Full,
+    /// One packet, if it has none in flight, to learn whether the receiver lives.
+    Scout,
+    /// None.
+    Wait,
 }
 
 /// One QP's part in a crowd.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Flight {
-    /// Its bytes in flight, unless they have gone unanswered for so long that they are in no queue.
+    /// Its bytes in flight.
     pub bytes: u64,
     /// The bytes that it has delivered in all.
     pub delivered: u64,
     /// The least round trip that it has seen.
     pub least_rtt: Option<Duration>,
-    /// It would have sent, had it had its turn.
+    /// When it sent the latest packet that was timed there and back.
+    pub answered: Instant,
+    /// When it first retried, if no acknowledgment has come since.
+    pub unanswered_since: Option<Instant>,
+    /// It would have sent more, had it had its turn.
     pub wants_turn: bool,
 }

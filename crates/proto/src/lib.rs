@@ -24,7 +24,7 @@ pub use attributes::{
     AttributeSet, MAX_READS, MAX_SGES, ModifyError, Mtu, Peering, QpAttributes, QpSpec, QpState, Route,
 };
 pub use counters::Counters;
-pub use crowd::{Crowd, Flight};
+pub use crowd::{Crowd, Flight, Turn};
 pub use failure::{Failure, Fault, Violation};
 pub use host::{Atomic, Event, Host, Incoming, Memory, Outgoing, Payload, Place, Pool};
 pub use qp::Qp;

@@ -16,6 +16,7 @@ compile_error!("the verbs library needs Linux with glibc, on x86-64 or AArch64")
 mod abi;
 mod cancellation;
 mod errno;
+mod exit;
 mod explain;
 mod export;
 mod ibverbs;

@@ -127,7 +127,7 @@ impl CompletionQueue {
                 idle_polls = if engine.poll() { 0 } else { engine.state().idle_polls.saturating_add(1) };
                 engine.state().idle_polls = idle_polls;
                 if !engine.is_awaited() {
-                    engine.note_poll();
+                    shared.is_polled.store(true, Relaxed);
                 }
             }
             let cq = &mut engine.resources.cqs.all[self.0.key];

@@ -6,6 +6,8 @@
 pub enum EventKind {
     /// A completion queue was full, and completions are lost.
     CqOverrun = 0,
+    /// A QP lost a completion to a full queue, and is in the error state.
+    QpFatal = 1,
     /// A QP refused a request that breaks the protocol, and is in the error state.
     InvalidRequest = 2,
     /// A QP refused a request for memory that the peer may not use, and is in the error state.
@@ -31,7 +33,8 @@ impl EventKind {
     pub fn is_about_qp(self) -> bool {
         matches!(
             self,
-            Self::InvalidRequest
+            Self::QpFatal
+                | Self::InvalidRequest
                 | Self::AccessViolation
                 | Self::Established
                 | Self::SendQueueDrained

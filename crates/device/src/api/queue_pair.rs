@@ -2,7 +2,7 @@
 
 use veroce_proto::congestion::CongestionStatus;
 use veroce_proto::{
-    Counters, Data, PostError, QpAttributes, QpSpec, QpState, ReceiveRequest, SendRequest, Sge,
+    Completion, Counters, Data, PostError, QpAttributes, QpSpec, QpState, ReceiveRequest, SendRequest, Sge,
 };
 use veroce_wire::Qpn;
 
@@ -195,9 +195,7 @@ impl QueuePair {
     /// Adds all of these send requests, or none.
     pub fn post_send_all(&self, requests: &[SendRequest<'_>]) -> Result<(), Error> {
         let mut batch = self.batch()?;
-        if requests.len() > batch.room() {
-            return Err(PostError::Full(self.spec.send_depth).into());
-        }
+        batch.check_room(requests.len())?;
         requests.iter().try_for_each(|request| batch.check(request))?;
         requests.iter().try_for_each(|request| batch.post(request))
     }
@@ -227,11 +225,21 @@ pub struct SendBatch<'a> {
 }
 
 impl SendBatch<'_> {
-    /// How many more requests the send queue has room for.
+    /// Checks that the send queue has room for `count` more requests.
     #[inline]
-    pub fn room(&self) -> usize {
-        let qp = &self.engine.qps.all[self.key].qp;
-        qp.spec().send_depth as usize - qp.send_backlog().0
+    pub fn check_room(&self, count: usize) -> Result<(), Error> {
+        let entry = &self.engine.qps.all[self.key];
+        let (cq, backlog) =
+            (&self.engine.resources.cqs.all[entry.attached.send_cq], entry.qp.send_backlog().0);
+        let room = entry.qp.spec().send_depth as usize - backlog;
+        // On a card a request keeps its place until it is polled, so a program may post until it is refused. Here
+        // that matters only once the completion queue could overrun.
+        let spare = (cq.depth as usize).saturating_sub(cq.entries.len() + backlog);
+        let is_ours = |done: &&Completion| done.qpn == entry.qp.qpn() && !done.completed.is_receive();
+        if count > room || count > spare && count + cq.entries.iter().filter(is_ours).count() > room {
+            return Err(PostError::Full(entry.qp.spec().send_depth).into());
+        }
+        Ok(())
     }
 
     /// Checks that `post` would take this request, given room.
@@ -243,6 +251,7 @@ impl SendBatch<'_> {
     #[inline]
     pub fn post(&mut self, request: &SendRequest<'_>) -> Result<(), Error> {
         request.destination.iter().try_for_each(|destination| self.engine.check_route(&destination.route))?;
+        self.check_room(1).map_err(|full| self.check(request).err().unwrap_or(full))?;
         let entry = &mut self.engine.qps.all[self.key];
         entry.qp.post_send(request)?;
         entry.deferred_bytes += match request.data {
@@ -273,11 +282,6 @@ impl Drop for SendBatch<'_> {
         if !waits {
             let now = self.engine.clock.now();
             self.engine.flush_posts(now);
-        }
-        // A program that posts faster than the peer takes will soon poll. Until then the progress thread would only
-        // compete with it for the lock.
-        if may_wait && self.engine.qps.all[self.key].share.as_ref().is_some_and(|share| share.is_in_line()) {
-            self.engine.note_poll();
         }
     }
 }

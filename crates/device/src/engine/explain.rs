@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use veroce_proto::{Event, Failure};
+use veroce_proto::{Event, Failure, QpAttributes, QpState};
 use veroce_wire::{Envelope, Header, Protocol, icrc};
 
 use super::Engine;
@@ -10,17 +10,40 @@ use crate::EventKind;
 
 /// This many ICRC failures in a row for one QP are not noise.
 const ICRC_FAILURES: u32 = 8;
+const OVERRUN_HELP: &str =
+    "poll more often, or make the completion queue as deep as all the queues that feed it";
 const NAT_HELP: &str = "the ICRC covers addresses and ports, so RoCE cannot cross NAT; use addresses that reach each other directly";
 
 impl Engine {
     /// Acts on the events of the QP that was last called.
     #[inline]
     pub(crate) fn settle(&mut self, key: usize) {
+        if self.resources.has_lost_completion {
+            self.on_overrun(key);
+        }
         if !self.resources.events.is_empty() {
             for event in std::mem::take(&mut self.resources.events) {
                 self.on_event(key, event);
             }
         }
+    }
+
+    /// A QP that went on would take messages of which its program never hears.
+    #[cold]
+    fn on_overrun(&mut self, key: usize) {
+        let now = self.clock.now();
+        let entry = &mut self.qps.all[key];
+        if entry.qp.state() != QpState::Error {
+            let (qp, mut host) = entry.split(now, &mut self.resources);
+            _ = qp.modify(now, &QpAttributes::to(QpState::Error), &mut host);
+            entry.failure = Some(format!(
+                "QP {} lost a completion to a full queue\nhelp: {OVERRUN_HELP}",
+                entry.qp.qpn()
+            ));
+            entry.reporter.report(EventKind::QpFatal);
+            self.qps.make_ready(key);
+        }
+        self.resources.has_lost_completion = false;
     }
 
     #[cold]

@@ -21,6 +21,8 @@ pub(crate) struct Resources {
     pub pool: Pool,
     /// What the QP in hand has reported, for the engine to act on once the QP has returned.
     pub events: Vec<Event>,
+    /// The QP in hand has met a full completion queue.
+    pub has_lost_completion: bool,
     /// The packets sent so far, of every kind.
     pub sent: u64,
 }
@@ -97,7 +99,7 @@ impl Host for QpHost<'_> {
     fn complete(&mut self, completion: Completion) {
         let cq =
             if completion.completed.is_receive() { self.attached.receive_cq } else { self.attached.send_cq };
-        self.resources.cqs.push(cq, completion);
+        self.resources.has_lost_completion |= !self.resources.cqs.push(cq, completion);
     }
 
     fn notify(&mut self, event: Event) {

@@ -74,7 +74,8 @@ impl Engine {
         let (qp, mut host) = entry.split(now, &mut self.resources);
         qp.modify(now, &changes, &mut host)?;
         if qp.state() == QpState::Reset {
-            (entry.failure, entry.ids, entry.icrc_failures) = (None, IdTrust::default(), 0);
+            (entry.failure, entry.next_retry, entry.ids, entry.icrc_failures) =
+                (None, None, IdTrust::default(), 0);
             // As on cards: a program that reuses the QP must not meet the flushes of its former life.
             let Attachments { user, send_cq, receive_cq, .. } = entry.attached;
             for cq in [send_cq, receive_cq] {
@@ -130,6 +131,7 @@ impl Engine {
         _ = qp.modify(now, &QpAttributes::to(QpState::Reset), &mut host);
         self.resources.network.flush(now);
         self.resources.events.clear();
+        self.resources.has_lost_completion = false;
         let qpn = entry.qp.qpn();
         if entry.qp.settings().impair != self.settings.impair {
             self.resources.network.forget(qpn);

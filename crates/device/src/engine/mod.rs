@@ -117,6 +117,7 @@ impl Engine {
                 srqs: Default::default(),
                 pool: Default::default(),
                 events: Vec::new(),
+                has_lost_completion: false,
                 sent: 0,
             },
             qps: Qps::default(),
@@ -208,8 +209,13 @@ impl Engine {
 
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        let times =
-            [self.qps.deadline(), self.resources.network.deadline(), self.agent.cm.deadline(), self.acks_due];
+        let times = [
+            self.qps.deadline(),
+            self.peers.deadline(),
+            self.resources.network.deadline(),
+            self.agent.cm.deadline(),
+            self.acks_due,
+        ];
         times.iter().flatten().min().copied()
     }
 

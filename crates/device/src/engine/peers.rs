@@ -8,13 +8,20 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use slab::Slab;
-use veroce_proto::{Crowd, Flight, Instant};
+use veroce_proto::{Crowd, Flight, Instant, Turn};
 use veroce_wire::Qpn;
 
 use crate::net::steering;
 
-/// Acknowledgments come in clumps, so a rate is taken over at least this long.
-const LEAST_SPELL: Duration = Duration::from_millis(5);
+/// Acknowledgments come in clumps, so a rate is taken over at least this long. It is also as long a queue as the
+/// budget makes, on a path that is slower than the receiver.
+const SPELL: Duration = Duration::from_millis(5);
+/// What may be queued before any rate is known, and however slow the path is.
+const LEAST_QUEUED: u64 = 256 << 10;
+/// A peer that has delivered nothing for this long, beyond two round trips, may be dead; or only the QPs that hold
+/// the budget may be. Those in line then find out, one each `SCOUT_GAP`.
+const SILENCE: Duration = Duration::from_millis(30);
+const SCOUT_GAP: Duration = Duration::from_millis(1);
 
 /// A host, and the slot of a process on it.
 type Name = (IpAddr, u8);
@@ -26,9 +33,14 @@ struct Peer {
     in_flight: u64,
     budget: u64,
     line: VecDeque<usize>,
-    least_rtt: Duration,
+    least_rtt: Option<Duration>,
     /// The bytes delivered since this time.
     spell: (u64, Instant),
+    /// When the latest packet known to have arrived was sent.
+    answered: Instant,
+    /// When the first in line may scout, unless something is delivered before.
+    scouts_at: Instant,
+    may_scout: bool,
 }
 
 /// One QP's part in its peer's budget.
@@ -36,7 +48,8 @@ struct Peer {
 pub(crate) struct Share {
     peer: usize,
     qp: usize,
-    flight: Flight,
+    in_flight: u64,
+    delivered: u64,
     is_in_line: bool,
 }
 
@@ -44,14 +57,16 @@ pub(crate) struct Share {
 pub(crate) struct Peers {
     all: Slab<Peer>,
     keys: HashMap<Name, usize>,
-    /// What may wait in a peer's receive buffer.
-    queued: u64,
+    /// The most that may wait in a peer's receive buffer.
+    most_queued: u64,
+    /// No peer needs a scout before this.
+    deadline: Option<Instant>,
 }
 
 impl Peers {
-    /// Peers are taken to have as large a receive buffer as ours, which holds `capacity` and marks at half of that.
+    /// Peers are taken to have as large a receive buffer as ours, which holds `capacity`.
     pub fn new(capacity: u64) -> Self {
-        Self { all: Slab::new(), keys: HashMap::new(), queued: capacity / 2 }
+        Self { all: Slab::new(), keys: HashMap::new(), most_queued: capacity / 2, deadline: None }
     }
 
     pub fn join(&mut self, qp: usize, host: IpAddr, their_qp: Qpn) -> Share {
@@ -60,20 +75,23 @@ impl Peers {
             name,
             qps: 0,
             in_flight: 0,
-            budget: self.queued,
+            budget: LEAST_QUEUED.min(self.most_queued),
             line: VecDeque::new(),
-            least_rtt: Duration::MAX,
+            least_rtt: None,
             spell: (0, Instant::ZERO),
+            answered: Instant::ZERO,
+            scouts_at: Instant::ZERO,
+            may_scout: false,
         };
         let peer = *self.keys.entry(name).or_insert_with(|| self.all.insert(new()));
         self.all[peer].qps += 1;
-        Share { peer, qp, flight: Flight::default(), is_in_line: false }
+        Share { peer, qp, in_flight: 0, delivered: 0, is_in_line: false }
     }
 
     /// Returns a QP whose turn has come.
     pub fn leave(&mut self, share: Share) -> Option<usize> {
         let peer = &mut self.all[share.peer];
-        peer.in_flight -= share.flight.bytes;
+        peer.in_flight -= share.in_flight;
         peer.line.retain(|qp| *qp != share.qp);
         peer.qps -= 1;
         if peer.qps > 0 {
@@ -87,40 +105,61 @@ impl Peers {
     #[inline]
     pub fn crowd(&mut self, share: &mut Share) -> Crowd {
         let peer = &mut self.all[share.peer];
-        let in_flight = peer.in_flight - share.flight.bytes;
-        let has_turn = in_flight < peer.budget && peer.line.front().is_none_or(|qp| *qp == share.qp);
-        if has_turn && std::mem::take(&mut share.is_in_line) {
+        let in_flight = peer.in_flight - share.in_flight;
+        let turn = match peer.line.front() {
+            Some(first) if *first != share.qp => Turn::Wait,
+            _ if in_flight < peer.budget => Turn::Full,
+            Some(_) if std::mem::take(&mut peer.may_scout) => Turn::Scout,
+            _ => Turn::Wait,
+        };
+        if turn != Turn::Wait && std::mem::take(&mut share.is_in_line) {
             peer.line.pop_front();
         }
-        Crowd { in_flight, has_turn }
+        Crowd { in_flight, turn }
     }
 
     /// Notes where a QP stands once it has sent what it could. Returns a QP whose turn has come.
     #[inline]
     pub fn account(&mut self, now: Instant, share: &mut Share, flight: Flight) -> Option<usize> {
         let peer = &mut self.all[share.peer];
-        let before = std::mem::replace(&mut share.flight, flight);
-        peer.in_flight = peer.in_flight - before.bytes + flight.bytes;
+        peer.answered = peer.answered.max(flight.answered);
+        peer.least_rtt = peer.least_rtt.into_iter().chain(flight.least_rtt).min();
         // The count ends when the QP fails.
-        peer.spell.0 += flight.delivered.saturating_sub(before.delivered);
-        peer.least_rtt = flight.least_rtt.map_or(peer.least_rtt, |rtt| rtt.min(peer.least_rtt));
-        let (delivered, elapsed) = (peer.spell.0, now - peer.spell.1);
-        if elapsed >= peer.least_rtt.max(LEAST_SPELL) {
-            // What is on the wire is in no buffer. Allowing twice that lets the rate double each round trip.
-            let on_wire = delivered as f64 * peer.least_rtt.div_duration_f64(elapsed);
-            (peer.budget, peer.spell) = (self.queued + 2 * on_wire as u64, (0, now));
+        let delivered =
+            flight.delivered.saturating_sub(std::mem::replace(&mut share.delivered, flight.delivered));
+        if delivered > 0 || peer.in_flight == 0 {
+            peer.on_life(now, delivered, self.most_queued);
         }
+        // A flight that later packets have overtaken is in no queue.
+        let bytes =
+            if flight.unanswered_since.is_some_and(|since| since < peer.answered) { 0 } else { flight.bytes };
+        peer.in_flight = peer.in_flight - std::mem::replace(&mut share.in_flight, bytes) + bytes;
         if flight.wants_turn && !std::mem::replace(&mut share.is_in_line, true) {
             peer.line.push_back(share.qp);
+            self.deadline = Some(self.deadline.map_or(peer.scouts_at, |due| due.min(peer.scouts_at)));
         }
         peer.next()
     }
-}
 
-impl Share {
     #[inline]
-    pub fn is_in_line(&self) -> bool {
-        self.is_in_line
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    /// Gives `wake` the QPs that are to scout.
+    #[inline]
+    pub fn on_timer(&mut self, now: Instant, mut wake: impl FnMut(usize)) {
+        if self.deadline.take_if(|due| *due <= now).is_none() {
+            return;
+        }
+        for (_, peer) in &mut self.all {
+            let Some(&first) = peer.line.front() else { continue };
+            if peer.scouts_at <= now {
+                (peer.may_scout, peer.scouts_at) = (true, now + SCOUT_GAP);
+                wake(first);
+            }
+            self.deadline = Some(self.deadline.map_or(peer.scouts_at, |due| due.min(peer.scouts_at)));
+        }
     }
 }
 
@@ -128,6 +167,21 @@ impl Peer {
     #[inline]
     fn next(&self) -> Option<usize> {
         self.line.front().copied().filter(|_| self.in_flight < self.budget)
+    }
+
+    /// It has taken `delivered` more bytes, or owes no answer.
+    #[inline]
+    fn on_life(&mut self, now: Instant, delivered: u64, most_queued: u64) {
+        let rtt = self.least_rtt.unwrap_or_default();
+        (self.scouts_at, self.may_scout) = (now + SILENCE + rtt + rtt, false);
+        self.spell.0 += delivered;
+        let elapsed = now - self.spell.1;
+        if elapsed >= rtt.max(SPELL) {
+            let bytes_in = |span: Duration| (self.spell.0 as f64 * span.div_duration_f64(elapsed)) as u64;
+            // What is on the wire is in no buffer. Allowing twice that lets the rate double each round trip.
+            self.budget = bytes_in(SPELL).max(LEAST_QUEUED).min(most_queued) + 2 * bytes_in(rtt);
+            self.spell = (0, now);
+        }
     }
 }
 
@@ -137,12 +191,16 @@ mod tests {
 
     const HOST: IpAddr = IpAddr::V4(std::net::Ipv4Addr::LOCALHOST);
 
-    /// Sends `bytes` if the QP has its turn. Returns whether it had, and who is next.
-    fn offer(peers: &mut Peers, share: &mut Share, bytes: u64) -> (bool, Option<usize>) {
-        let has_turn = peers.crowd(share).has_turn;
-        let flight =
-            Flight { bytes: if has_turn { bytes } else { 0 }, wants_turn: !has_turn, ..Flight::default() };
-        (has_turn, peers.account(Instant::ZERO, share, flight))
+    fn at(millis: u64) -> Instant {
+        Instant::ZERO + Duration::from_millis(millis)
+    }
+
+    /// Sends `bytes` if the QP has a full turn. Returns its turn, and who is next.
+    fn offer(peers: &mut Peers, share: &mut Share, bytes: u64) -> (Turn, Option<usize>) {
+        let turn = peers.crowd(share).turn;
+        let wants_turn = turn != Turn::Full;
+        let flight = Flight { bytes: if wants_turn { 0 } else { bytes }, wants_turn, ..Flight::default() };
+        (turn, peers.account(at(0), share, flight))
     }
 
     #[test]
@@ -150,13 +208,13 @@ mod tests {
         let mut peers = Peers::new(200);
         let [mut a, mut b, mut c] = [0, 1, 2].map(|qp| peers.join(qp, HOST, Qpn::new(0x01_0000 + qp as u32)));
         let mut elsewhere = peers.join(3, HOST, Qpn::new(0x02_0000));
-        assert_eq!(offer(&mut peers, &mut a, 500), (true, None));
-        assert_eq!(offer(&mut peers, &mut b, 100), (false, None));
-        assert_eq!(offer(&mut peers, &mut c, 100), (false, None));
-        assert_eq!(offer(&mut peers, &mut elsewhere, 100), (true, None));
+        assert_eq!(offer(&mut peers, &mut a, 500), (Turn::Full, None));
+        assert_eq!(offer(&mut peers, &mut b, 100), (Turn::Wait, None));
+        assert_eq!(offer(&mut peers, &mut c, 100), (Turn::Wait, None));
+        assert_eq!(offer(&mut peers, &mut elsewhere, 100), (Turn::Full, None));
         // Its flight has landed, and it goes to the back.
-        assert_eq!(offer(&mut peers, &mut a, 100), (false, Some(1)));
-        assert_eq!(offer(&mut peers, &mut b, 100), (true, None));
+        assert_eq!(offer(&mut peers, &mut a, 100), (Turn::Wait, Some(1)));
+        assert_eq!(offer(&mut peers, &mut b, 100), (Turn::Full, None));
         assert_eq!(peers.leave(b), Some(2));
         assert_eq!(peers.leave(c), Some(0));
         assert_eq!((peers.leave(a), peers.leave(elsewhere)), (None, None));
@@ -164,15 +222,38 @@ mod tests {
     }
 
     #[test]
-    fn a_long_path_holds_more() {
+    fn a_silent_flight_holds_the_budget_until_a_scout_is_answered() {
         let mut peers = Peers::new(200);
-        let [mut a, mut b] = [0, 1].map(|qp| peers.join(qp, HOST, Qpn::new(2)));
-        // A megabyte is delivered every 10 ms.
-        for (step, rtt_millis, has_turn) in [(1, 10, true), (2, 6, true), (3, 4, false)] {
-            let least_rtt = Some(Duration::from_millis(rtt_millis));
-            let flight = Flight { bytes: 1 << 20, delivered: step << 20, least_rtt, wants_turn: false };
-            peers.account(Instant::ZERO + Duration::from_millis(10 * step), &mut a, flight);
-            assert_eq!(peers.crowd(&mut b), Crowd { in_flight: 1 << 20, has_turn });
+        let [mut dead, mut live] = [0, 1].map(|qp| peers.join(qp, HOST, Qpn::new(2)));
+        offer(&mut peers, &mut dead, 500);
+        offer(&mut peers, &mut live, 100);
+        let retrying = Flight { bytes: 500, unanswered_since: Some(at(5)), ..Flight::default() };
+        assert_eq!(peers.account(at(29), &mut dead, retrying), None);
+
+        assert_eq!(peers.deadline(), Some(at(30)));
+        let mut woken = Vec::new();
+        peers.on_timer(at(30), |qp| woken.push(qp));
+        assert_eq!((woken, peers.crowd(&mut live).turn), (vec![1], Turn::Scout));
+        let answered = Flight { delivered: 1, answered: at(30), wants_turn: true, ..Flight::default() };
+        assert_eq!(peers.account(at(31), &mut live, answered), None);
+        assert_eq!(peers.account(at(32), &mut dead, retrying), Some(1));
+    }
+
+    #[test]
+    fn the_budget_follows_the_rate_and_the_round_trip() {
+        let mut peers = Peers::new(4_000_000);
+        let (mut share, mut delivered) = (peers.join(0, HOST, Qpn::new(2)), 0);
+        // Each step is a second.
+        for (step, bytes, rtt_micros, budget) in [
+            (1, 125_000_000, 125_000, 625_000 + 31_250_000),
+            (2, 1_000_000, 0, LEAST_QUEUED),
+            (3, 3_000_000_000, 0, 2_000_000),
+        ] {
+            delivered += bytes;
+            let flight =
+                Flight { delivered, least_rtt: Some(Duration::from_micros(rtt_micros)), ..Flight::default() };
+            peers.account(at(1000 * step), &mut share, flight);
+            assert_eq!(peers.all[0].budget, budget);
         }
     }
 }

@@ -31,8 +31,8 @@ pub(crate) struct QpEntry {
     pub is_conversing: bool,
     /// The posts that may still be replies to the peer's last request, and so go out at once.
     pub replies_left: u8,
-    /// While it retries and hears nothing: the earliest time for its next try.
-    pub next_retry: Option<Instant>,
+    /// While it retries and gets no further: the earliest time for its next try, and how far it had got.
+    pub next_retry: Option<(Instant, u64)>,
     /// While it is connected.
     pub share: Option<Share>,
     is_ready: bool,
@@ -59,6 +59,11 @@ impl QpEntry {
             is_owing: false,
             timer: None,
         }
+    }
+
+    /// It grows whenever data moves, in either direction.
+    pub fn progress(&self) -> u64 {
+        self.qp.flight().delivered + self.qp.counters().packets_received
     }
 
     /// The QP, and the device as it sees it.
@@ -168,7 +173,7 @@ impl Qps {
         !self.owing.is_empty()
     }
 
-    /// Notes that the QP has retried. If its last try went unanswered too, its next waits for a turn.
+    /// Notes that the QP has retried, or has been told to. If its last try was fruitless too, its next waits for a turn.
     pub fn space_retries(&mut self, key: usize, now: Instant) {
         let mut next = now;
         if self.all[key].next_retry.is_some() {
@@ -176,7 +181,7 @@ impl Qps {
             next = (self.last_retry + RETRY_GAP).clamp(now, now + RETRY_GAP * self.all.len() as u32);
             self.last_retry = next;
         }
-        self.all[key].next_retry = Some(next);
+        self.all[key].next_retry = Some((next, self.all[key].progress()));
     }
 
     /// Makes sure that the QP is woken by its deadline. A deadline that moves later costs nothing: the QP is
@@ -184,7 +189,7 @@ impl Qps {
     #[inline]
     pub fn schedule(&mut self, key: usize) {
         let entry = &mut self.all[key];
-        let due = entry.qp.deadline().map(|due| entry.next_retry.map_or(due, |turn| due.max(turn)));
+        let due = entry.qp.deadline().map(|due| entry.next_retry.map_or(due, |(turn, _)| due.max(turn)));
         if let Some(due) = due.filter(|due| entry.timer.is_none_or(|timer| *due < timer)) {
             entry.timer = Some(due);
             self.timers.push(Reverse((due, key)));

@@ -53,8 +53,9 @@ pub(crate) struct Cqs {
 }
 
 impl Cqs {
+    /// Returns whether there was room.
     #[inline]
-    pub fn push(&mut self, key: usize, completion: Completion) {
+    pub fn push(&mut self, key: usize, completion: Completion) -> bool {
         let cq = &mut self.all[key];
         self.total += 1;
         self.must_wake |= cq.sleepers > 0;
@@ -68,6 +69,7 @@ impl Cqs {
             self.awaited -= 1;
             cq.channel.iter().for_each(|channel| channel.push(cq.reporter.tag));
         }
+        !cq.has_overrun
     }
 
     pub fn arm(&mut self, key: usize, notify: Notify) {

@@ -1,7 +1,7 @@
 //! From datagrams to QPs: the ICRC first, then the headers, and only then any change of state.
 
 use veroce_proto::{Incoming, Instant};
-use veroce_wire::{Bth, Ecn, Envelope, Header, Kind, Packet, Protocol, Qpn, Service, TrafficClass};
+use veroce_wire::{Bth, Ecn, Envelope, Header, Kind, Packet, Protocol, Qpn, Service, Syndrome, TrafficClass};
 
 use super::Engine;
 use crate::net::Datagram;
@@ -129,7 +129,7 @@ impl Engine {
             return None;
         };
         let entry = &mut self.qps.all[key];
-        (entry.icrc_failures, entry.next_retry) = (0, None);
+        entry.icrc_failures = 0;
         if packet.header.bth.opcode.kind().is_request() {
             entry.replies_left = REPLIES;
         }
@@ -139,7 +139,14 @@ impl Engine {
             &Incoming { envelope, header: &packet.header, payload: packet.payload, trimmed },
             &mut host,
         );
-        if envelope.protocol != qp.envelope().protocol {
+        let is_other_protocol = envelope.protocol != qp.envelope().protocol;
+        if entry.next_retry.is_some_and(|(_, progress)| progress != entry.progress()) {
+            entry.next_retry = None;
+        }
+        if matches!(packet.header.aeth.syndrome, Syndrome::Rnr(_)) {
+            self.qps.space_retries(key, now);
+        }
+        if is_other_protocol {
             self.on_other_protocol(key, envelope);
         }
         self.settle(key);

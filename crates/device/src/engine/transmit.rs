@@ -55,7 +55,7 @@ impl Engine {
             }
             bursts += turn;
             let next =
-                entry.share.as_mut().and_then(|share| self.peers.account(now, share, entry.qp.flight(now)));
+                entry.share.as_mut().and_then(|share| self.peers.account(now, share, entry.qp.flight()));
             let (qp, mut host) = entry.split(now, &mut self.resources);
             match qp.has_control() {
                 true if may_wait => self.qps.make_owing(key),
@@ -95,7 +95,8 @@ impl Engine {
     pub(super) fn run_timers(&mut self, now: Instant) {
         while let Some(key) = self.qps.next_expired(now) {
             let (qp, mut host) = self.qps.all[key].split(now, &mut self.resources);
-            let retries = |qp: &Qp| qp.counters().timeouts + qp.counters().tail_probes;
+            let retries =
+                |qp: &Qp| qp.counters().timeouts + qp.counters().tail_probes + qp.counters().prompts_sent;
             let before = retries(qp);
             qp.on_timer(now, &mut host);
             if retries(qp) != before {
@@ -104,6 +105,7 @@ impl Engine {
             self.settle(key);
             self.qps.make_ready(key);
         }
+        self.peers.on_timer(now, |key| self.qps.make_ready(key));
         self.run_management_timer(now);
     }
 }

@@ -164,6 +164,23 @@ fn a_full_completion_queue_says_that_it_overran() {
     assert_eq!(device.next_event(PATIENCE).unwrap().kind, EventKind::CqOverrun);
     assert_eq!(cq.poll(8, drop).unwrap(), 2);
     assert!(matches!(cq.poll(8, drop), Err(Error::Overrun(2))));
+    assert_eq!(device.next_event(PATIENCE).unwrap().kind, EventKind::QpFatal);
+    assert_eq!(a.state(), QpState::Error);
+}
+
+#[test]
+fn posting_until_refused_does_not_overrun_a_queue_of_the_same_depth() {
+    let domain = open(&[]).protection_domain().unwrap();
+    let cq = domain.device().completion_queue(8).unwrap();
+    let a = domain.queue_pair(&QpSpec::new(Service::Rc).depth(8), &cq, &cq).unwrap();
+    let b = End::new(&domain, 8);
+    connect(&a, &b.qp);
+    let write = SendRequest::inline(0, Operation::Write(b.memory.remote(0)), &[1]);
+    a.post_send_all(&[write; 8]).unwrap();
+    until(|| a.counters().requests_completed == 8);
+    assert!(a.post_send(&write).is_err());
+    assert_eq!(cq.poll(1, drop).unwrap(), 1);
+    a.post_send(&write).unwrap();
 }
 
 #[test]

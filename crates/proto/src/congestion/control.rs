@@ -10,14 +10,12 @@ use super::rtt::Rtt;
 use super::{Ack, Algorithm, Environment, Limit, Loss, LossCause};
 use crate::qp::Link;
 use crate::time::Nanos;
-use crate::{Flight, Instant, PathMode};
+use crate::{Flight, Instant, PathMode, Turn};
 
 /// What a packet costs beyond its payload, so that small packets are not free.
 const PACKET_OVERHEAD: u32 = 64;
 /// The flight to a receiver holds this many runs, so that several links are busy and acknowledgments keep coming.
 const RUNS_PER_FLIGHT: u64 = 8;
-/// After so long with no answer, a flight is more likely lost than queued at a busy receiver.
-const FLIGHT_LIFE: Nanos = Nanos(50_000_000);
 
 /// What a packet counts for in a window.
 #[inline]
@@ -70,6 +68,17 @@ struct Run {
     packets: u32,
 }
 
+/// What a burst is to carry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Load {
+    /// Packets that have not been sent before. They wait for the QP's turn.
+    New,
+    /// Packets that take the place of lost ones.
+    Resent,
+    /// Packets that nothing acknowledges, and so no window holds.
+    Unacknowledged,
+}
+
 /// Permission to send a burst on one path.
 #[derive(Debug)]
 pub(crate) struct Burst {
@@ -116,8 +125,10 @@ pub(crate) struct Congestion {
     marked: Option<PathId>,
     /// When it first retried, if no acknowledgment has come since.
     unanswered_since: Option<Instant>,
-    /// Since when it has had a run to send, and no turn.
-    waiting_since: Option<Instant>,
+    /// When it sent the latest run that has come back.
+    answered: Instant,
+    /// The last burst that it asked for was refused for want of a turn.
+    is_waiting: bool,
 }
 
 impl Congestion {
@@ -169,38 +180,40 @@ impl Congestion {
     }
 
     #[inline]
-    pub fn flight(&self, now: Instant, link: &Link) -> Flight {
-        let is_stale = self.unanswered_since.is_some_and(|since| now.since(since) > FLIGHT_LIFE);
+    pub fn flight(&self, link: &Link) -> Flight {
         Flight {
-            bytes: if is_stale { 0 } else { self.contexts.iter().map(|context| context.in_flight).sum() },
+            bytes: self.in_flight(),
             delivered: self.delivered,
             least_rtt: self.rtt.is_known().then(|| self.rtt.least.into()),
-            wants_turn: self.waiting_since.is_some() && !link.crowd.has_turn,
+            answered: self.answered,
+            unanswered_since: self.unanswered_since,
+            wants_turn: self.is_waiting && link.crowd.turn != Turn::Full,
         }
+    }
+
+    #[inline]
+    pub fn in_flight(&self) -> u64 {
+        self.contexts.iter().map(|context| context.in_flight).sum()
     }
 
     pub fn is_mid_run(&self) -> bool {
         self.run.is_some()
     }
 
-    /// Grants a burst, if the window and the pace allow one. Packets that nothing acknowledges are not `windowed`.
-    pub fn open(&mut self, now: Instant, link: &Link, windowed: bool) -> Option<Burst> {
+    /// Grants a burst, if the window and the pace allow one.
+    pub fn open(&mut self, now: Instant, link: &Link, load: Load) -> Option<Burst> {
         if self.contexts.is_empty() {
             self.build(link);
         }
-        let mut packets = link.settings.platform.ack_every;
-        if windowed && !link.crowd.has_turn && self.run.is_none() {
-            // A requester that awaits our responses must hear something before it gives up.
-            let due = *self.waiting_since.get_or_insert(now) + link.settings.platform.min_patience / 2;
-            if now < due {
-                self.paced_until = Some(due);
-                return None;
-            }
-            packets = 1;
+        let turn = if load == Load::New && self.run.is_none() { link.crowd.turn } else { Turn::Full };
+        self.is_waiting = turn == Turn::Wait || turn == Turn::Scout && self.in_flight() > 0;
+        if self.is_waiting {
+            self.paced_until = None;
+            return None;
         }
-        self.waiting_since = None;
+        let packets = if turn == Turn::Scout { 1 } else { link.settings.platform.ack_every };
         let contexts = &self.contexts;
-        let has_room = |context: &Context| !windowed || context.has_room(link);
+        let has_room = |context: &Context| load == Load::Unacknowledged || context.has_room(link);
         let run = match self.run {
             Some(run) => Some(run).filter(|run| contexts[run.path.index() % contexts.len()].next_send <= now),
             None => {
@@ -311,6 +324,7 @@ impl Congestion {
     pub fn run_returned(&mut self, now: Instant, path: PathId, rtt: Nanos) {
         self.paths[path].measure(rtt);
         self.rtt.update(rtt);
+        self.answered = self.answered.max(Instant::from_nanos(now.as_nanos().saturating_sub(rtt.0)));
         self.paths.on_return(now, path, (rtt, self.rtt.smoothed), self.marked == Some(path));
         // Of several runs in one acknowledgment, all but the last have also waited for it.
         let context = self.context(path);

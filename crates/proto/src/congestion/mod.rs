@@ -19,7 +19,7 @@ mod window;
 pub use algorithm::{
     Ack, Algorithm, Build, Choice, Definition, Environment, Limit, Loss, LossCause, Parameters,
 };
-pub(crate) use control::{Burst, Congestion, burst_packets, cost};
+pub(crate) use control::{Burst, Congestion, Load, burst_packets, cost};
 pub(crate) use echo::Echo;
 pub(crate) use paths::PathId;
 pub use paths::PathState;

@@ -73,7 +73,7 @@ impl Congestion {
         CongestionStatus {
             window: total(&window),
             rate: total(&|context| Some(context.limit.rate?.bps())).map(Rate::from_bps),
-            in_flight: self.contexts.iter().map(|context| context.in_flight).sum(),
+            in_flight: self.in_flight(),
             rtt: known(self.rtt.smoothed),
             paths: paths.collect(),
         }

@@ -67,7 +67,7 @@ impl Link {
             rnr_retry: attributes.rnr_retry.unwrap_or_default(),
             retry_count,
             patience: (timeout != 0).then(|| promised.max(settings.platform.min_patience.into())),
-            crowd: Crowd::NONE,
+            crowd: Crowd::default(),
             entropy: entropy(&route, qpn, peer),
             settings,
         }

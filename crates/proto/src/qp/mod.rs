@@ -182,8 +182,8 @@ impl Qp {
 
     /// Its own part in that crowd.
     #[inline]
-    pub fn flight(&self, now: Instant) -> Flight {
-        self.transport.congestion().map(|congestion| congestion.flight(now, &self.link)).unwrap_or_default()
+    pub fn flight(&self) -> Flight {
+        self.transport.congestion().map(|congestion| congestion.flight(&self.link)).unwrap_or_default()
     }
 
     /// Checks that `post_send` would take this request, if the queue had room.

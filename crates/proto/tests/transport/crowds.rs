@@ -1,51 +1,77 @@
 //! A QP among others that send to the same receiver.
 
-use veroce_proto::{Crowd, Status};
+use veroce_proto::{Crowd, Status, Turn};
 
-use crate::rig::{PROTOCOLS, Pair, Setup, ms, packets};
+use crate::rig::{PROTOCOLS, Pair, Setup, Verdict, ms, packets, psn};
 
 fn data_packets(pair: &Pair) -> usize {
     pair.link.log.iter().filter(|seen| seen.is_data()).count()
+}
+
+fn crowd(turn: Turn) -> Crowd {
+    Crowd { in_flight: 1 << 20, turn }
 }
 
 #[test]
 fn a_qp_waits_for_its_turn() {
     for protocol in PROTOCOLS {
         let mut pair = Pair::new(protocol);
-        pair.a.qp.set_crowd(Crowd { in_flight: 1 << 20, has_turn: false });
         pair.a.post_write(packets(20));
-        pair.run_for(ms(100));
-        assert_eq!(data_packets(&pair), 0);
-        assert!(pair.a.qp.flight(pair.now).wants_turn);
-
-        pair.a.qp.set_crowd(Crowd { in_flight: 0, has_turn: true });
+        for (turn, sent) in [(Turn::Wait, 0), (Turn::Scout, 1), (Turn::Wait, 1)] {
+            pair.a.qp.set_crowd(crowd(turn));
+            pair.flush();
+            assert!(pair.a.qp.flight().wants_turn);
+            pair.a.qp.set_crowd(crowd(Turn::Wait));
+            pair.run_for(ms(5000));
+            assert_eq!(data_packets(&pair), sent);
+        }
+        pair.a.qp.set_crowd(crowd(Turn::Full));
         pair.run_for(ms(1));
         assert_eq!(pair.a.statuses(), [Status::Success]);
-        let flight = pair.a.qp.flight(pair.now);
+        let flight = pair.a.qp.flight();
         assert!(!flight.wants_turn && flight.bytes == 0 && flight.delivered > packets(20).into());
     }
 }
 
 #[test]
-fn a_responder_that_never_has_a_turn_is_not_taken_for_dead() {
-    let mut pair = Pair::veroce();
-    pair.b.qp.set_crowd(Crowd { in_flight: 1 << 20, has_turn: false });
-    pair.a.post_read(packets(20));
-    pair.run_until_idle();
-    assert_eq!(pair.a.statuses(), [Status::Success]);
-    assert!(pair.elapsed() > ms(2000));
+fn what_is_lost_is_resent_out_of_turn() {
+    for protocol in PROTOCOLS {
+        let mut pair = Pair::new(protocol);
+        pair.a.post_write(packets(20));
+        pair.link.on_request(psn(7), Verdict::Drop);
+        pair.flush();
+        pair.a.qp.set_crowd(crowd(Turn::Wait));
+        pair.run_until_idle();
+        assert_eq!(pair.a.statuses(), [Status::Success]);
+    }
 }
 
 #[test]
-fn a_flight_that_nobody_answers_stops_counting() {
+fn a_responder_in_line_is_waited_for_as_long_as_it_lives() {
+    for (is_gone, status) in [(false, Status::Success), (true, Status::RetryExceeded)] {
+        let mut pair = Pair::veroce();
+        pair.b.qp.set_crowd(crowd(Turn::Wait));
+        pair.a.post_read(packets(20));
+        pair.run_for(ms(5000));
+        assert_eq!((pair.a.statuses().len(), data_packets(&pair)), (0, 1));
+        assert_eq!(pair.a.qp.counters().prompts_sent, 40);
+        pair.b.is_gone = is_gone;
+        pair.b.qp.set_crowd(crowd(Turn::Full));
+        pair.run_for(ms(1000));
+        assert_eq!(pair.a.statuses(), [status]);
+    }
+}
+
+#[test]
+fn a_flight_says_since_when_nobody_has_answered() {
     for protocol in PROTOCOLS {
         let mut pair = Pair::new(protocol).warmed_up();
         pair.b.is_gone = true;
         pair.a.post_write(packets(20));
-        for (wait, counts) in [(20, true), (60, false)] {
-            pair.run_for(ms(wait));
-            assert_eq!(pair.a.qp.flight(pair.now).bytes > 0, counts, "{protocol}");
-        }
+        let sent = pair.now;
+        pair.run_for(ms(100));
+        let flight = pair.a.qp.flight();
+        assert!(flight.answered < sent && (sent..sent + ms(5)).contains(&flight.unanswered_since.unwrap()));
     }
 }
 
@@ -53,7 +79,7 @@ fn a_flight_that_nobody_answers_stops_counting() {
 fn runs_are_longer_where_others_keep_the_paths_busy() {
     for (in_flight, runs) in [(0, 8), (70_000, 4), (500_000, 1)] {
         let mut pair = Setup::veroce().set("cc", "none:window=70000").pair();
-        pair.a.qp.set_crowd(Crowd { in_flight, has_turn: true });
+        pair.a.qp.set_crowd(Crowd { in_flight, turn: Turn::Full });
         pair.a.post_write(packets(64));
         pair.flush();
         assert_eq!(pair.link.log.iter().filter(|seen| seen.header.bth.ack_request).count(), runs);

@@ -66,7 +66,7 @@ fn an_algorithm_can_depend_on_the_dscp() {
 #[test]
 fn a_probe_returns_on_its_path_and_tells_the_networks_delay_from_the_hosts() {
     let mut pair = Setup::veroce().set("probe-interval", "1ms").pair().warmed_up();
-    pair.run_for(ms(2));
+    pair.run_for(us(1200));
     pair.a.post_write(0);
     pair.run_until(|pair| pair.b.qp.has_control());
     pair.step(pair.now + us(1));

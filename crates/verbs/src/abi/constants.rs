@@ -152,7 +152,8 @@ fn the_devices_enumerations_have_the_values_of_verbs() {
             REM_INV_REQ_ERR = S::RemoteInvalidRequest, REM_ACCESS_ERR = S::RemoteAccess,
             REM_OP_ERR = S::RemoteOperation, RETRY_EXC_ERR = S::RetryExceeded,
             RNR_RETRY_EXC_ERR = S::RnrRetryExceeded;
-        "EVENT": CQ_ERR = E::CqOverrun, QP_REQ_ERR = E::InvalidRequest, QP_ACCESS_ERR = E::AccessViolation,
+        "EVENT": CQ_ERR = E::CqOverrun, QP_FATAL = E::QpFatal,
+            QP_REQ_ERR = E::InvalidRequest, QP_ACCESS_ERR = E::AccessViolation,
             COMM_EST = E::Established, SQ_DRAINED = E::SendQueueDrained, PORT_ACTIVE = E::PortUp,
             PORT_ERR = E::PortDown, SRQ_LIMIT_REACHED = E::SrqLimitReached,
             QP_LAST_WQE_REACHED = E::LastReceiveTaken, GID_CHANGE = E::AddressesChanged;

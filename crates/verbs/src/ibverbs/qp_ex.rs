@@ -113,9 +113,7 @@ impl Staged {
             }
         }
         let (spec, mut batch) = (qp.inner.spec(), qp.inner.batch().during(VERB)?);
-        if self.requests.len() > batch.room() {
-            return Err(PostError::Full(spec.send_depth)).during(VERB);
-        }
+        batch.check_room(self.requests.len()).during(VERB)?;
         // SAFETY: the requests point to our own vectors, and to objects that the program vouches for.
         unsafe {
             // If the first is refused, nothing has been posted anyway.

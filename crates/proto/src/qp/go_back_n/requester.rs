@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use veroce_wire::{Kind, Nak, Psn, Syndrome, assumed::RECEIVE_WINDOW};
 
-use crate::congestion::{Congestion, Loss, LossCause, PathId, cost};
+use crate::congestion::{Congestion, Load, Loss, LossCause, PathId, cost};
 use crate::qp::access::{self, Places};
 use crate::qp::retry::Retry;
 use crate::qp::send_queue::SendQueue;
@@ -89,7 +89,8 @@ impl Requester {
         if !self.has_next(cx.link, sends) {
             return Ok(false);
         }
-        let Some(mut burst) = congestion.open(cx.now, cx.link, true) else { return Ok(false) };
+        let load = if self.next() == self.high { Load::New } else { Load::Resent };
+        let Some(mut burst) = congestion.open(cx.now, cx.link, load) else { return Ok(false) };
         if self.unacked == self.high {
             self.retry.restart(cx.now);
         } else if self.flight.is_empty() {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use veroce_wire::{Aeth, Header, Kind, Msn, Nak, Opcode, Psn, Reth, Syndrome};
 
-use crate::congestion::{Congestion, Echo, cost};
+use crate::congestion::{Congestion, Echo, Load, cost};
 use crate::qp::Cx;
 use crate::qp::access::{self, Refusal};
 use crate::qp::assembler::{Assembler, OUT_OF_ORDER};
@@ -182,7 +182,9 @@ impl Responder {
         if self.responses.is_empty() {
             return self.failure.map_or(Ok(false), Err);
         }
-        let Some(mut burst) = congestion.open(cx.now, cx.link, false) else { return Ok(false) };
+        let Some(mut burst) = congestion.open(cx.now, cx.link, Load::Unacknowledged) else {
+            return Ok(false);
+        };
         while burst.has_room()
             && let Some(response) = self.responses.front_mut()
         {

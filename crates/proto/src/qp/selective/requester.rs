@@ -12,6 +12,7 @@ use crate::qp::request::read_response_opcode;
 use crate::qp::retry::{AckDue, Retry};
 use crate::qp::send_queue::SendQueue;
 use crate::qp::{Cx, Link, earliest};
+use crate::time::Nanos;
 use crate::{Failure, Host, Incoming, Instant, Operation};
 
 /// How many of its own timeouts a requester lets the responder have before it prompts it.
@@ -26,6 +27,8 @@ pub(super) struct Requester {
     placement: Placement,
     /// Runs while every request has arrived and a response is still awaited, so that a dead responder ends in an error.
     response_timer: Retry,
+    /// The responder has answered a prompt with no response, so it lives and is busy with other QPs.
+    is_queued: bool,
 }
 
 struct Requests<'a> {
@@ -80,6 +83,7 @@ impl Requester {
             responses,
             placement: Placement::default(),
             response_timer: Retry::default(),
+            is_queued: false,
         }
     }
 
@@ -110,6 +114,12 @@ impl Requester {
         self.sender.on_ack(cx, net, header);
         if self.sender.scoreboard.unacked() != before {
             self.response_timer.restart(cx.now);
+        } else if self.response_timer.tries > 0
+            && header.bth.opcode == Opcode::ACK
+            && header.aeth.syndrome == Syndrome::ACK
+        {
+            self.response_timer.restart(cx.now);
+            self.is_queued = true;
         }
         self.retire(cx, sends)?;
         let Some(position) =
@@ -180,6 +190,7 @@ impl Requester {
             self.placement.forget_before(self.responses.next());
         }
         sends.response_arrived(position);
+        self.is_queued = false;
         self.response_timer.restart(cx.now);
         self.retire(cx, sends)
     }
@@ -191,7 +202,10 @@ impl Requester {
     }
 
     fn prompt_deadline(&self, link: &Link, congestion: &Congestion, sends: &SendQueue) -> Option<Instant> {
-        let wait = || congestion.rtt.rto(&link.settings.platform) * PROMPT_AFTER;
+        let platform = &link.settings.platform;
+        let is_told = self.is_queued && self.response_timer.tries == 0;
+        let least = if is_told { Nanos::from(platform.min_patience) / 2 } else { Nanos(0) };
+        let wait = || (congestion.rtt.rto(platform) * PROMPT_AFTER).max(least);
         (sends.is_fetching() && !self.sender.is_waiting()).then(|| self.response_timer.deadline(link, wait()))
     }
 
@@ -216,6 +230,7 @@ impl Requester {
             self.sender.retry.warn(cx);
         }
         if self.prompt_deadline(cx.link, net.congestion, sends).is_some_and(|due| due <= cx.now) {
+            cx.counters.prompts_sent += 1;
             self.response_timer.expire(cx.now, cx.link)?;
             self.response_timer.warn(cx);
             // Any packet wakes a responder that has given up.

@@ -17,7 +17,7 @@ use crate::qp::access::{self, Places, Refusal};
 use crate::qp::receive_queue::ReceiveQueue;
 use crate::qp::retry::AckDue;
 use crate::qp::{Cx, Link, earliest};
-use crate::{Access, Failure, Host, Incoming, Instant, MAX_MESSAGE, MAX_READS, Ordering, Pool};
+use crate::{Access, Failure, Host, Incoming, Instant, MAX_MESSAGE, MAX_READS, Ordering, Pool, Turn};
 
 /// A requester may have had a whole set of responses whose acknowledgment was lost, and asked for as many again.
 const MAX_RESPONSES: usize = 2 * MAX_READS as usize;
@@ -265,9 +265,15 @@ impl Responder {
         receives: &mut ReceiveQueue,
         header: &Header,
     ) -> Result<(), Failure> {
+        let before = self.sender.scoreboard.unacked();
         self.sender.revive(cx.now);
         self.sender.on_ack(cx, net, header);
         self.responses.retire(self.sender.scoreboard.unacked());
+        // The requester is asking after responses that only wait for their turn, and must not take us for dead.
+        let is_prompt = self.sender.scoreboard.unacked() == before && self.sender.scoreboard.len() == 0;
+        if is_prompt && self.responses.len() > 0 && cx.link.crowd.turn != Turn::Full {
+            self.requests.ack = AckDue::Now;
+        }
         self.refuse_in_turn(cx, receives)
     }
 

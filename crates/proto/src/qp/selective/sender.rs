@@ -4,7 +4,7 @@ use veroce_wire::assumed::RECEIVE_WINDOW;
 use veroce_wire::{Header, Layout, Msn, Nak, Protocol, Psn, Syndrome};
 
 use super::scoreboard::{Network, Scoreboard};
-use crate::congestion::{Burst, Congestion, cost};
+use crate::congestion::{Burst, Congestion, Load, cost};
 use crate::qp::retry::Retry;
 use crate::qp::{Cx, Link, earliest};
 use crate::{Failure, Host, Instant};
@@ -107,7 +107,8 @@ impl Sender {
         if !(self.may_resend() || self.may_extend() && messages.has_next(cx.link)) {
             return Ok(None);
         }
-        let Some(mut burst) = net.congestion.open(cx.now, cx.link, true) else { return Ok(None) };
+        let load = if self.may_resend() { Load::Resent } else { Load::New };
+        let Some(mut burst) = net.congestion.open(cx.now, cx.link, load) else { return Ok(None) };
         if self.scoreboard.len() == 0 {
             self.retry.restart(cx.now);
         } else if !self.scoreboard.has_in_flight() {

@@ -45,7 +45,8 @@ impl Node {
         }
         assert!(!self.qp.has_control(), "a QP still owes control packets after sending them");
         let has_work = self.qp.state() == QpState::ReadyToSend && self.qp.send_backlog().0 > 0;
-        assert!(!has_work || self.qp.deadline().is_some(), "a QP has work and no deadline");
+        let will_wake = self.qp.deadline().is_some() || self.qp.flight().wants_turn;
+        assert!(!has_work || will_wake, "a QP has work and no deadline");
     }
 
     pub fn receive(&mut self, now: Instant, frame: &Frame) {
