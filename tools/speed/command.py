@@ -26,7 +26,7 @@ def main(description: str) -> int:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help="names or patterns; default: all")
     parser.add_argument("--list", action="store_true", help="list the rows, and measure nothing")
-    parser.add_argument("--runs", type=int, default=3, help="the runs that each median is of; default: 3")
+    parser.add_argument("--runs", type=int, default=5, help="the runs that each median is of; default: 5")
     parser.add_argument("--seconds", type=float, default=1.5, help="the length of a plain run; default: 1.5")
     parser.add_argument("--brief", action="store_true", help="leave out the peers that no target needs")
     parser.add_argument("--veroce", type=Path, metavar="PATH", help="measure this binary, and build none")
