@@ -116,7 +116,8 @@ def test_mistakes_are_found_before_the_run(local, directory):
 def test_an_output_never_overwrites_an_input(local, directory):
     files = {
         "m.cm": "Nodes 16\nConnections 1\n0->15 start 0 size 4096\n",
-        "s.toml": 'version = 1\nfabric.topology = "fat-tree:4"\nworkload.w = { kind = "flows", file = "m.cm" }\n',
+        "s.toml": 'version = 1\nfabric.topology = "fat-tree:4"\n'
+        'workload.w = { kind = "flows", file = "m.cm" }\n',
     }
     for name, text in files.items():
         (directory / name).write_text(text)
