@@ -48,7 +48,7 @@ class Flow(Protocol):
 
 
 def prepare(lab: Lab, client: str, writes: Writes) -> Flow:
-    return {"bench": _Bench, "perftest": _Perftest}[client](lab, writes)
+    return _Perftest(lab, writes) if client == "perftest" else _Bench(lab, writes)
 
 
 def start(lab: Lab, client: str, writes: Writes) -> Flow:
