@@ -48,6 +48,9 @@ class Flow(Protocol):
 
 
 def prepare(lab: Lab, client: str, writes: Writes) -> Flow:
+    """`client` is bench, perftest, or rocev2 for bench in that protocol."""
+    if client == "rocev2":
+        writes = writes._replace(settings=f"{writes.settings} --protocol rocev2")
     return _Perftest(lab, writes) if client == "perftest" else _Bench(lab, writes)
 
 

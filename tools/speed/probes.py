@@ -84,7 +84,6 @@ def perftest(lab: Lab, program: str, size: int, per_second: int) -> Figures:
 
 
 def writes(lab: Lab, client: str, settings: str = "") -> Figures:
-    """Here and below, `client` is bench or perftest."""
     outcome = flows.start(lab, client, Writes(lab.seconds, settings)).outcome()
     return {"gbps": outcome.gbps, "resent": 100 * outcome.resent / outcome.sent}
 
@@ -92,12 +91,7 @@ def writes(lab: Lab, client: str, settings: str = "") -> Figures:
 def cut_link(lab: Lab, client: str) -> Figures:
     """Each turn cuts another link in mid-transfer, and mends it."""
     flow = flows.start(lab, client, Writes(5))
-    time.sleep(0.5)
-    lab.netlab(f"cut {lab.turn}")
-    cut = time.time()
-    time.sleep(1.3)
-    mended = time.time()
-    lab.netlab(f"mend {lab.turn}")
+    cut, mended = _cut_and_mend(lab)
     outcome = flow.outcome()
     # Only all four links together can carry more than three, for longer than a queue could explain.
     three_links = 3 * lab.network.link_gbps
@@ -108,6 +102,26 @@ def cut_link(lab: Lab, client: str) -> Figures:
         "gbps": outcome.gbps_between(cut + 0.1, mended),
         "return_s": float("inf") if wait is None else wait + 0.1,
     }
+
+
+def cut_link_under_cubic(lab: Lab) -> Figures:
+    """What the sender writes while the link is cut. Each run hashes afresh, so a cut may miss the flow."""
+    lab.serve(IPERF_SERVER, IPERF_PORT)
+    flow, began = lab.start("a", _iperf_client(3) + " -i 0.1"), time.time()
+    cut, mended = _cut_and_mend(lab)
+    steps = [step["sum"] for step in json.loads(flow.wait())["intervals"]]
+    during = [it["bits_per_second"] for it in steps if cut + 0.1 <= began + it["start"] < mended - 0.2]
+    return {"gbps": sum(during) / max(len(during), 1) / 1e9}
+
+
+def _cut_and_mend(lab: Lab) -> tuple[float, float]:
+    time.sleep(0.5)
+    lab.netlab(f"cut {lab.turn}")
+    cut = time.time()
+    time.sleep(1.3)
+    mended = time.time()
+    lab.netlab(f"mend {lab.turn}")
+    return cut, mended
 
 
 def eight_qps(lab: Lab, client: str) -> Figures:
@@ -149,7 +163,7 @@ def marked(lab: Lab, client: str, cc: str, echo: str) -> Figures:
     echoes = {"cnp": cnps, "becn": sum(packet["becn"] and packet["opcode_name"] != "CNP" for packet in late)}
     if [kind for kind, count in echoes.items() if count] != [echo]:
         raise Failure(f"marks should have gone back by {echo} alone, and went by {echoes}")
-    payload = sum(it["payload_len"] for it in late if it["source"] == A and not it["retransmission"])
+    payload = sum(it["payload_len"] for it in late if it["source"] == A and not it.get("retransmission"))
     return {"gbps": payload * 8e-9 / lab.seconds, **echoes}
 
 

@@ -40,6 +40,15 @@ def lossy(network: Network, percent: int) -> On:
     return On(network, (f"loss {percent}", "loss 0") if percent else None)
 
 
+def with_peers(row: Row, tcp: Figure | None = None) -> Row:
+    """Sets a `veroce bench` row beside the same measurement of RoCEv2, and of TCP where it has one."""
+    probe = row.ours.probe
+    if probe.arguments[:1] != ("bench",):
+        return row
+    rocev2 = row.ours._replace(probe=probe._replace(arguments=("rocev2", *probe.arguments[1:])))
+    return row._replace(beside={**row.beside, **({"cubic": tcp} if tcp else {}), "RoCEv2": rocev2})
+
+
 def direct() -> Iterator[Row]:
     on = On(DIRECT)
     writes = on.bench(WRITE)
@@ -60,7 +69,7 @@ def direct() -> Iterator[Row]:
     for client, suffix, label in CLIENTS:
         capped = on(probes.writes, client, "--receive-buffer 208KiB", key="resent")
         test, goodput = f"{label} resent, with 208 KiB buffers", {"at": capped._replace(key="gbps")}
-        yield Row(f"small-buffer{suffix}", test, capped, Target(most=1), None, goodput)
+        yield with_peers(Row(f"small-buffer{suffix}", test, capped, Target(most=1), None, goodput))
     many, one = (on.bench(f"{WRITE} --size 64KiB --qps {qps}") for qps in (1000, 1))
     yield Row("many-qps", "64 KiB Writes on 1,000 QPs", many, Target(0.7), ("one QP", one))
 
@@ -100,20 +109,30 @@ def loss() -> Iterator[Row]:
 def sharing(client: str, suffix: str, label: str) -> Iterator[Row]:
     on, link = On(ONE_LINK), ("the link", 1.0)
     eight = on(probes.eight_qps, client)
-    yield Row(f"fair{suffix}", f"{label} on 8 QPs from 4 processes", eight, Target(0.9), link)
-    yield Row(f"fair-index{suffix}", "Their Jain's index", eight._replace(key="jain"), Target(0.95))
-    yield Row(f"fair-resent{suffix}", "Their packets resent", eight._replace(key="resent"), Target(most=1))
+    yield with_peers(
+        Row(f"fair{suffix}", f"{label} on 8 QPs from 4 processes", eight, Target(0.9), link), on(probes.cubic)
+    )
+    yield with_peers(
+        Row(f"fair-index{suffix}", "Their Jain's index", eight._replace(key="jain"), Target(0.95))
+    )
+    yield with_peers(
+        Row(f"fair-resent{suffix}", "Their packets resent", eight._replace(key="resent"), Target(most=1))
+    )
     rival = on(probes.beside_cubic, client)
-    yield Row(f"cubic{suffix}", f"{label} beside a cubic flow", rival, Target(0.2), link)
-    yield Row(f"cubic-theirs{suffix}", "That cubic flow", rival._replace(key="cubic_gbps"), Target(0.2), link)
+    yield with_peers(Row(f"cubic{suffix}", f"{label} beside a cubic flow", rival, Target(0.2), link))
+    yield with_peers(
+        Row(f"cubic-theirs{suffix}", "That cubic flow", rival._replace(key="cubic_gbps"), Target(0.2), link)
+    )
     ours, theirs = (on(probes.ping_beside, bulk, key="p99_us") for bulk in (client, "cubic"))
     test = f"64-byte Send's p99, beside {label}"
-    yield Row(f"queue{suffix}", test, ours, Target(most=0.5), ("beside cubic", theirs))
+    yield with_peers(Row(f"queue{suffix}", test, ours, Target(most=0.5), ("beside cubic", theirs)))
     on, rate = On(ONE_LINK, ("mark 50", "mark 10000")), ("marking above", MARKING_GBPS)
     for cc in ("window", "dcqcn"):
         for echo in ("cnp", "becn"):
             test, settled = f"{label}, `{cc}`, marks by {echo.upper()}", on(probes.marked, client, cc, echo)
-            yield Row(f"mark-{cc}-{echo}{suffix}", test, settled, Target(0.7, 1.3), rate)
+            yield with_peers(
+                Row(f"mark-{cc}-{echo}{suffix}", test, settled, Target(0.7, 1.3), rate), on(probes.cubic)
+            )
 
 
 def paths(client: str, suffix: str, label: str) -> Iterator[Row]:
@@ -125,11 +144,14 @@ def paths(client: str, suffix: str, label: str) -> Iterator[Row]:
         ours, peers = on(probes.writes, client), {} if suffix else on.peers()
         yield Row(name + suffix, f"{label}, {fault}", ours, Target(least), ("the links", capacity), peers)
     resent = On(FOUR_LINKS)(probes.writes, client, key="resent")
-    yield Row(f"paths-resent{suffix}", f"{label} resent, no fault", resent, Target(most=0.5))
+    yield with_peers(Row(f"paths-resent{suffix}", f"{label} resent, no fault", resent, Target(most=0.5)))
     cut = Probe(FOUR_LINKS, probes.cut_link, (client,), turns=4)
+    tcp = Figure(Probe(FOUR_LINKS, probes.cut_link_under_cubic, turns=4), "gbps", min)
     test, rest = f"{label}, one link cut, the worst of four", ("three links", 1.5)
-    yield Row(f"cut{suffix}", test, Figure(cut, "gbps", min), Target(0.85), rest)
-    yield Row(f"cut-pause{suffix}", "The longest pause", Figure(cut, "pause_ms", max), Target(most=100))
+    yield with_peers(Row(f"cut{suffix}", test, Figure(cut, "gbps", min), Target(0.85), rest), tcp)
+    yield with_peers(
+        Row(f"cut-pause{suffix}", "The longest pause", Figure(cut, "pause_ms", max), Target(most=100))
+    )
     back = Figure(cut, "return_s", max)
     yield Row(f"cut-return{suffix}", "Until the mended link is used", back, Target(most=2))
 
