@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use veroce_device::*;
 
-#[allow(dead_code)]
+#[allow(dead_code, reason = "this test uses a part of the API tests' rig")]
 #[path = "api/rig.rs"]
 mod rig;
 

@@ -8,7 +8,7 @@ use veroce_proto::{
     Access, Atomic, Completion, Event, Fault, Host, Incoming, Instant, Memory, Operation, Outgoing, Peering,
     Place, Pool, Qp, QpSpec, Remote, Route, SendRequest, Settings, Sge, Status,
 };
-use veroce_wire::{Envelope, Header, Protocol, Qpn, Service};
+use veroce_wire::{Header, Protocol, Qpn, Service};
 
 use super::flows::Flows;
 use crate::fabric::Fabric;
@@ -99,13 +99,7 @@ impl End {
             Header::parse(protocol, &body.headers)
         };
         let header = header.expect("the headers were encoded by the same codec");
-        let envelope = Envelope {
-            protocol,
-            source: address(body.source).into(),
-            destination: address(packet.destination).into(),
-            source_port: body.source_port,
-            traffic_class: packet.traffic_class,
-        };
+        let envelope = packet.envelope(body, protocol);
         let payload = &ZEROS[..if trimmed { 0 } else { body.payload_len.into() }];
         self.qp.receive(
             card.instant(),

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use veroce_wire::{Header, Protocol, TrafficClass, icrc};
+use veroce_wire::{Envelope, Header, Protocol, TrafficClass, icrc};
 
 use crate::topology::{NodeId, PortId};
 
@@ -30,6 +30,20 @@ pub struct Packet {
     /// The index of the class that it came in as, which is what flow control counts it under.
     pub lane: u8,
     pub form: Form,
+}
+
+impl Packet {
+    /// Its network headers, as they now stand.
+    #[inline]
+    pub fn envelope(&self, body: &Body, protocol: Protocol) -> Envelope {
+        Envelope {
+            protocol,
+            source: address(body.source).into(),
+            destination: address(self.destination).into(),
+            source_port: body.source_port,
+            traffic_class: self.traffic_class,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

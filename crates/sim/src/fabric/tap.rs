@@ -7,7 +7,7 @@ use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
 use pcap_file::{Endianness, PcapError, TsResolution};
 use veroce_wire::{Envelope, Header, Protocol, ROCEV1_ETHERTYPE, icrc};
 
-use super::packet::{Body, Form, Framing, Packet, address};
+use super::packet::{Body, Form, Framing, Packet};
 use crate::error::{Error, Result};
 use crate::time::Time;
 use crate::topology::NodeId;
@@ -49,13 +49,7 @@ impl Tap {
             self.put(&[VLAN, u16::from(packet.priority) << 13 | VLAN_ID]);
         }
         self.put(&[if protocol == Protocol::RoceV1 { ROCEV1_ETHERTYPE } else { IPV4 }]);
-        let envelope = Envelope {
-            protocol,
-            source: address(body.source).into(),
-            destination: address(packet.destination).into(),
-            source_port: body.source_port,
-            traffic_class: packet.traffic_class,
-        };
+        let envelope = packet.envelope(body, protocol);
         let mut transport = vec![0; body.payload_len.into()];
         if let Some(Ok(header)) = body.protocol.map(|protocol| Header::parse(protocol, &body.headers)) {
             transport = header.to_packet(protocol, &transport);
