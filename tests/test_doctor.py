@@ -76,11 +76,20 @@ def test_faults_of_the_path(make_lab, hook, rule, check, text):
     assert list(found) == [check] and text in found[check]
 
 
-def test_a_narrow_link_and_a_dead_one(make_lab):
+def test_faults_of_one_link_among_two(make_lab):
     lab = listening(make_lab("routed", 2))
-    for link in ("path0", "path1"):
-        on_router(lab, "ip", "link", "set", link, "mtu", 1500)
+    on_router(lab, "ip", "link", "set", "path1", "mtu", 1500)
     assert "carries 1500 bytes" in troubles(lab.a, lab.b.address)["path mtu"]
     assert troubles(lab.a, lab.b.address, "--mtu", 1024) == {}
+    rule = "oifname path0 ip dscp 48 ip dscp set 0"
+    on_router(
+        lab, "nft", f"table ip fault {{ chain it {{ type filter hook postrouting priority 0; {rule}; }}; }}"
+    )
+    assert list(troubles(lab.a, lab.b.address, "--mtu", 1024)) == ["dscp"]
+
+
+def test_a_dead_link_is_not_taken_for_a_firewall(make_lab):
+    lab = listening(make_lab("routed", 2))
     lab.netlab("cut", 1)
-    assert "of 128 source ports get an answer" in troubles(lab.a, lab.b.address, "--paths", 128)["paths"]
+    found = troubles(lab.a, lab.b.address, "--paths", 128)
+    assert list(found) == ["paths"] and "of 128 source ports get an answer" in found["paths"]

@@ -4,10 +4,10 @@ mod finding;
 mod host;
 mod kernel;
 mod listener;
-
 mod path;
 mod probe;
 mod prober;
+mod survey;
 
 use std::io::Write;
 use std::process::ExitCode;

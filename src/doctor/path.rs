@@ -11,38 +11,44 @@ use veroce_proto::{Mtu, Settings};
 use veroce_wire::{Ecn, Header, ROCEV2_PORT, TrafficClass, VEROCE_PORT, icrc};
 
 use super::finding::Finding;
-use super::prober::{Answer, Ask, Prober, Silence};
+use super::prober::{Ask, Prober, Silence};
+use super::survey::{Route, Survey};
 
 /// For the first answer, and for any that should come.
 const PATIENCE: Duration = Duration::from_millis(1500);
+/// Enough to meet every link of an ECMP group, however few paths our own QPs use.
+const MIN_PORTS: usize = 64;
 const MAX_IP_LEN: usize = 65_535;
 
 pub fn examine(interface: &Interface, settings: &Settings, host: &str) -> anyhow::Result<Vec<Finding>> {
     let peer = resolve(interface, host)?;
     let (mut findings, mut reached) = (Vec::new(), None);
     for (check, port) in [("reach RoCEv2", ROCEV2_PORT), ("reach veRoCE", VEROCE_PORT)] {
-        let prober =
-            Prober::new(interface, SocketAddr::new(peer, port)).map_err(|error| Silence::Error(error.kind()));
-        match prober.and_then(|prober| Ok((prober.exchange(&[Ask::default()], PATIENCE)[0]?, prober))) {
-            Ok((answer, prober)) => {
-                let rtt = format_duration(Duration::from_micros(answer.rtt.as_micros() as u64));
+        let ports = usize::from(settings.paths).max(MIN_PORTS);
+        match Survey::new(interface, SocketAddr::new(peer, port), ports, PATIENCE) {
+            Ok(survey) => {
+                let rtt = Duration::from_micros(survey.quickest().first.rtt.as_micros() as u64);
+                let rtt = format_duration(rtt);
                 findings.push(Finding::ok(check, format!("{peer} answers on UDP {port} in {rtt}")));
-                reached = Some((answer, prober));
+                reached = Some(survey);
             }
             Err(silence) => findings.push(unreached(check, interface, peer, port, silence)),
         }
     }
-    let Some((first, prober)) = reached else { return Ok(findings) };
-    let (mtu_finding, path_mtu) = path_mtu(&prober, &first, interface, settings);
-    findings.extend([translation(&prober, &first), mtu_finding, batches(&prober, path_mtu)]);
+    let Some(survey) = reached else { return Ok(findings) };
+    let worst = |check: &(dyn Fn(&Route) -> Finding + Sync)| survey.most(check, |it| it.verdict).1;
+    let (mtu_finding, path_mtu) = path_mtu(&survey, interface, settings);
     findings.extend([
-        dscp(&prober, settings),
-        ecn(&prober, settings),
-        paths(interface, prober.target, settings),
+        worst(&translation),
+        mtu_finding,
+        batches(&survey.quickest().prober, path_mtu),
+        worst(&|route| dscp(&route.prober, settings)),
+        worst(&|route| ecn(&route.prober, settings)),
+        paths(&survey),
     ]);
     findings.push(super::host::buffer(
         "peer's buffer",
-        first.sighting.receive_buffer,
+        survey.quickest().first.sighting.receive_buffer,
         settings.receive_buffer,
         "rmem_max",
     ));
@@ -99,7 +105,7 @@ fn unreached(
     Finding::fail(check, detail, remedy)
 }
 
-fn translation(prober: &Prober, first: &Answer) -> Finding {
+fn translation(Route { prober, first }: &Route) -> Finding {
     let plain = |place: SocketAddr| SocketAddr::new(place.ip(), place.port());
     let pairs = [(prober.source, first.sighting.source), (prober.target, first.sighting.destination)];
     match pairs.into_iter().find(|(sent, seen)| plain(*sent) != *seen) {
@@ -112,8 +118,8 @@ fn translation(prober: &Prober, first: &Answer) -> Finding {
     }
 }
 
-/// Also returns the path's MTU.
-fn path_mtu(prober: &Prober, first: &Answer, interface: &Interface, settings: &Settings) -> (Finding, usize) {
+/// The longest IP packet that a route carries.
+fn longest_packet(Route { prober, first }: &Route, interface: &Interface) -> usize {
     const LENGTHS_AT_ONCE: usize = 12;
     // Most of these probes are meant to be lost, so the wait follows the round trip.
     let patience = (first.rtt * 20).clamp(Duration::from_millis(240), PATIENCE);
@@ -127,9 +133,19 @@ fn path_mtu(prober: &Prober, first: &Answer, interface: &Interface, settings: &S
         most = failed.last().map_or(most, |ask| ask.len - 1);
         passes = answered.map_or(passes, |index| asks[index].len);
     }
+    passes
+}
+
+/// Also returns the path's MTU: that of a route too narrow for us, if there is one.
+fn path_mtu(survey: &Survey, interface: &Interface, settings: &Settings) -> (Finding, usize) {
+    let Route { prober, first } = survey.quickest();
     let ours = Mtu::for_link(interface.mtu()).min(settings.mtu);
     let theirs = Mtu::for_link(first.sighting.link_mtu).min(settings.mtu);
     let needed = prober.headers_len() + Header::MAX_LEN + ours.bytes() as usize + icrc::LEN;
+    let full = [Ask { len: needed, ..Ask::default() }];
+    let (route, _) =
+        survey.most(|it| it.prober.exchange(&full, PATIENCE)[0].is_err(), |is_narrow| *is_narrow);
+    let passes = longest_packet(route, interface);
     let fitting = Mtu::for_link(passes as u32).min(theirs);
     let remedy =
         format!("set one MTU on every link, or run both ends with --mtu {}", fitting.min(ours).bytes());
@@ -228,15 +244,8 @@ fn ecn(prober: &Prober, settings: &Settings) -> Finding {
     }
 }
 
-/// Probes from many source ports at once, to meet every link of an ECMP group.
-fn paths(interface: &Interface, target: SocketAddr, settings: &Settings) -> Finding {
-    let count = usize::from(settings.paths);
-    let answers =
-        || Prober::new(interface, target).is_ok_and(|it| it.exchange(&[Ask::default()], PATIENCE)[0].is_ok());
-    let alive = std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..count).map(|_| scope.spawn(answers)).collect();
-        threads.into_iter().filter_map(|thread| thread.join().ok()).filter(|alive| *alive).count()
-    });
+fn paths(survey: &Survey) -> Finding {
+    let (alive, count) = (survey.ports_answered(), survey.ports_tried);
     let detail = format!("{alive} of {count} source ports get an answer");
     if alive == count {
         return Finding::ok("paths", detail);
