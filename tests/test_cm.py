@@ -148,9 +148,9 @@ def test_a_flood_of_requests_leaves_memory_bounded(placement, cases):
     server = start_server(placement, cases)
     script = (SOURCES / "flood.py").read_text()
 
-    def flood(first, count):
+    def flood(first, count, burst=50):
         return placement.client.start(
-            "/usr/bin/python3", "-c", script, placement.server.address, 7500, first, count
+            "/usr/bin/python3", "-c", script, placement.server.address, 7500, first, count, burst
         )
 
     def resident_kib():
@@ -161,7 +161,8 @@ def test_a_flood_of_requests_leaves_memory_bounded(placement, cases):
     flood(100_000, 50_000).wait()
     # A request that was kept would take over 500 bytes: 25 MB in all.
     assert resident_kib() - before < 3_000
-    flooding = flood(1_000_000, 10_000_000)
+    # Slowly enough for the server to keep up: with its queue full, a request gets in only by luck.
+    flooding = flood(1_000_000, 10_000_000, burst=5)
     flooding.wait_for_output("flooding")
     provoke_faults(placement, cases)
     server.wait()

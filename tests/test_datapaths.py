@@ -35,8 +35,9 @@ def fields(host, capture, *names, only="frame"):
 
 
 def record(host, expression, count):
-    words = ("-i", "eth0", "--immediate-mode", "-Z", "root", "-c", count, "-w", "wire.pcap", expression)
-    tcpdump = host.start("tcpdump", *words, root=True)
+    # The default ring holds about 32 frames of an interface with offloads.
+    words = ("-i", "eth0", "--immediate-mode", "-B", 65536, "-Z", "root", "-c", count, "-w", "wire.pcap")
+    tcpdump = host.start("tcpdump", *words, expression, root=True)
     tcpdump.wait_for_output("listening on")
     return tcpdump
 

@@ -22,6 +22,8 @@ OPTIONS = {
     "ib_send_lat": ["", "-a", "-e", "--use-srq", "-c UC", "-c UD"],
     "ib_atomic_lat": ["", "-e"],
 }
+# The server waits for every Send, and UC resends none, so all must fit in its receive buffer at once.
+SIZES = {("ib_send_bw", "-c UC"): ["-s", 8192]}
 # perftest calibrates its clock anew for each of 23 sizes, so only these runs of -a fit in CI.
 ALL_SIZES = {"ib_write_bw": "two-hosts", "ib_read_bw": "lossy-veroce", "ib_send_bw": "one-address"}
 
@@ -44,7 +46,8 @@ def perftest_runs():
 def test_perftest(placement, program, option):
     need_programs(program)
     iterations = 5 if option == "-a" else ITERATIONS
-    client, server = placement.converse(PORT, program, "-F", "-n", iterations, *option.split(), timeout=300)
+    words = [*option.split(), *SIZES.get((program, option), [])]
+    client, server = placement.converse(PORT, program, "-F", "-n", iterations, *words, timeout=300)
     # On a busy machine perftest fails to calibrate its clock, and its times read "inf".
     rows = re.findall(r"^ (\d+) +(\d+) +\S", client.stdout, re.M)
     assert len(rows) == (23 if option == "-a" else 1), client

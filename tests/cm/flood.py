@@ -1,4 +1,4 @@
-"""flood.py ADDRESS PORT FIRST COUNT: sends a test's server COUNT requests, with ids from FIRST."""
+"""flood.py ADDRESS PORT FIRST COUNT BURST: sends COUNT requests, with ids from FIRST, BURST a millisecond."""
 
 import socket
 import struct
@@ -8,7 +8,6 @@ import zlib
 
 ROCEV2_PORT = 4791
 IP_MTU_DISCOVER, IP_PMTUDISC_DO = 10, 2
-BURST = 50
 
 
 def request(number: int, port: int, addresses: bytes) -> bytes:
@@ -20,7 +19,7 @@ def request(number: int, port: int, addresses: bytes) -> bytes:
 
 
 def main() -> None:
-    server, (port, first, count) = (sys.argv[1], ROCEV2_PORT), map(int, sys.argv[2:])
+    server, (port, first, count, burst) = (sys.argv[1], ROCEV2_PORT), map(int, sys.argv[2:])
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect(server)
         source = probe.getsockname()[0]
@@ -36,7 +35,7 @@ def main() -> None:
         packet = request(number, port, addresses)
         icrc = zlib.crc32(b"\xff" * 8 + masked + packet[:4] + b"\xff" + packet[5:])
         sender.sendto(packet + struct.pack("<I", icrc), server)
-        if number % BURST == 0:
+        if number % burst == 0:
             # Leave the server time to read, or its socket would drop most of them unseen.
             time.sleep(0.001)
 

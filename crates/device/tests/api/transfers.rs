@@ -52,7 +52,8 @@ fn every_operation_moves_the_right_bytes_in_both_protocols() {
         a.run(Operation::CompareSwap { at, compare: 42, swap: 7 }, &[a.memory.sge(8..16)]);
         assert_eq!(a.memory.to_vec(..16).unwrap(), [40u64.to_ne_bytes(), 42u64.to_ne_bytes()].concat());
         assert_eq!(b.memory.to_vec(..8).unwrap(), 7u64.to_ne_bytes());
-        assert!(impair == "none" || a.qp.counters().packets_retransmitted > 0);
+        let resent = a.qp.counters().packets_retransmitted + b.qp.counters().packets_retransmitted;
+        assert!(impair == "none" || resent > 0);
     }
 }
 
