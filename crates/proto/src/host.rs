@@ -53,6 +53,11 @@ pub trait Memory {
     fn invalidate(&mut self, _rkey: u32) -> Result<(), Fault> {
         Err(Fault::UnknownKey)
     }
+
+    /// The same at the peer's request, which reaches only the windows that this QP bound.
+    fn invalidate_for_peer(&mut self, rkey: u32) -> Result<(), Fault> {
+        self.invalidate(rkey)
+    }
 }
 
 /// Everything around one QP.

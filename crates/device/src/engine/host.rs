@@ -69,6 +69,10 @@ impl Memory for QpHost<'_> {
     fn invalidate(&mut self, rkey: u32) -> Result<(), Fault> {
         self.resources.keys.invalidate(&self.attached.user, rkey)
     }
+
+    fn invalidate_for_peer(&mut self, rkey: u32) -> Result<(), Fault> {
+        self.resources.keys.invalidate_for_peer(&self.attached.user, rkey)
+    }
 }
 
 impl Host for QpHost<'_> {

@@ -239,6 +239,15 @@ impl Keys {
         Ok(Grant { domain: grant.domain, access: bind.access & Access::REMOTE, iova, len: bind.len, host })
     }
 
+    pub fn invalidate_for_peer(&mut self, user: &User, rkey: u32) -> Result<(), Fault> {
+        match self.exactly(rkey)?.holder {
+            Holder::Window { kind: WindowType::Two, bound: Some(binding) } if binding.qp != user.qpn => {
+                Err(Fault::Domain)
+            }
+            _ => self.invalidate(user, rkey),
+        }
+    }
+
     pub fn invalidate(&mut self, user: &User, rkey: u32) -> Result<(), Fault> {
         match self.exactly(rkey)? {
             entry if entry.grant.domain != user.domain => return Err(Fault::Domain),

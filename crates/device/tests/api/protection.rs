@@ -49,6 +49,12 @@ fn a_window_opens_only_its_part_and_only_until_it_is_invalidated() {
         access: Access::REMOTE_WRITE,
     };
     assert_eq!(b.run(Operation::Bind(bind), &[]), Status::Success);
+
+    let [stranger, neighbour] = [&a, &b].map(|end| End::new(end.qp.domain(), 1));
+    connect(&stranger.qp, &neighbour.qp);
+    neighbour.qp.post_receive(0, &[]).unwrap();
+    assert_eq!(stranger.run(Operation::SendWithInvalidate(at.rkey), &[]), Status::RemoteAccess);
+
     a.memory.fill(.., 1).unwrap();
     assert_eq!(a.run(Operation::Write(at), &[a.memory.sge(..8)]), Status::Success);
     b.qp.post_receive(0, &[]).unwrap();

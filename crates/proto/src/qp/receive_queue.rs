@@ -96,7 +96,7 @@ impl ReceiveQueue {
         let invalidated = opcode.invalidates().then_some(last.immediate);
         if let Some(key) = invalidated {
             cx.host
-                .invalidate(key)
+                .invalidate_for_peer(key)
                 .map_err(|fault| Failure::RemoteAccess(Violation { key, address: 0, len: 0, fault }))?;
         }
         let request =
