@@ -80,6 +80,40 @@ def test_every_opcode_agrees_with_tshark_and_its_icrc_with_scapy(local, scapy):
     assert [record["icrc"] for record in decode(local, "all.pcap")[:-2]] == ["ok"] * 4 * len(ROCE)
 
 
+def test_tunnels_and_mirrors_give_the_packet_inside(local, scapy):
+    from scapy.contrib.erspan import ERSPAN_II, ERSPAN_III, ERSPAN_PlatformSpecific
+    from scapy.contrib.geneve import GENEVE, GeneveOptions
+    from scapy.layers.inet import IP, UDP
+    from scapy.layers.inet6 import IPv6
+    from scapy.layers.l2 import GRE, Ether
+    from scapy.layers.vxlan import VXLAN
+
+    frame = bytes(udp(scapy, 4791) / scapy.contrib.roce.BTH(opcode=4, dqpn=9, psn=77) / bytes(256))
+    packet = frame[18:]
+    link = Ether(src="02:00:00:00:00:03", dst="02:00:00:00:00:04")
+    v4, v6 = link / IP(src="10.9.0.1", dst="10.9.0.2"), link / IPv6(src="fd00::1", dst="fd00::2")
+    mirror = v4 / GRE(proto=0x88BE, seqnum_present=1) / ERSPAN_II()
+    vxlan = v6 / UDP(dport=4789) / VXLAN(flags=8) / frame
+    frames = [
+        vxlan,
+        v4 / UDP(dport=6081) / GENEVE(proto=0x6558, options=[GeneveOptions(data=bytes(8))]) / frame,
+        v4 / GRE(proto=0x0800, chksum_present=1, key_present=1) / packet,
+        link / IPv6(src="fd00::1", dst="fd00::2", nh=4) / packet,
+        v4 / GRE(proto=0x88BE) / frame,
+        mirror / frame,
+        mirror / bytes(vxlan),
+        v4 / GRE(proto=0x22EB, seqnum_present=1) / ERSPAN_III(o=1) / ERSPAN_PlatformSpecific() / frame,
+        v4 / GRE(proto=0x8949) / frame,
+        mirror / frame[:100],
+    ]
+    scapy.utils.wrpcap(str(local.directory / "all.pcap"), frames)
+    records = decode(local, "all.pcap")
+    assert {(it["source"], it["dscp"], it["psn"], it["payload_len"]) for it in records} == {
+        ("10.0.0.1", 24, 77, 256)
+    }
+    assert [it["icrc"] for it in records] == ["ok"] * 9 + ["unchecked"]
+
+
 @pytest.mark.parametrize("snap_length", [65535, 80])
 def test_the_dissector_agrees_on_every_opcode(local, scapy, snap_length):
     rng = random.Random(2)

@@ -27,6 +27,7 @@ mod network;
 mod record;
 mod show;
 mod summary;
+mod tunnel;
 
 pub use chart::Chart;
 pub use dissector::dissector;

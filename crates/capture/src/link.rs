@@ -57,7 +57,7 @@ pub struct Link<'a> {
     pub payload: &'a [u8],
 }
 
-fn word(bytes: &[u8], at: usize) -> Option<u16> {
+pub fn word(bytes: &[u8], at: usize) -> Option<u16> {
     bytes.get(at..)?.first_chunk().copied().map(u16::from_be_bytes)
 }
 

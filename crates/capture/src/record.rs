@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use veroce_wire::{Bth, Envelope, Header, Layout, Opcode, Packet, ParseError, Protocol, Qpn, cm, icrc};
 
-use crate::Frame;
 use crate::batch::{Division, divide};
 use crate::link::{Link, MAC_CONTROL, Pause, Vlan};
 use crate::network::Datagram;
+use crate::{Frame, tunnel};
 
 /// One packet of interest. It displays as one line, or with `{:#}` as every field, and serializes as
 /// one flat object.
@@ -95,9 +95,8 @@ impl<'a> Frame<'a> {
     /// The frame's records, of which other traffic has none.
     pub fn records(&self) -> impl Iterator<Item = Record<'a>> + use<'a> {
         let frame = *self;
-        let link = Link::parse(frame.origin.link, frame.bytes);
+        let (link, datagram) = self.innermost();
         let (vlan, tap) = link.as_ref().map_or((None, 0), |link| (link.vlan, link.tap));
-        let datagram = link.as_ref().and_then(|link| Datagram::parse(link, frame.origin.snapped));
         let division = datagram.as_ref().map_or(Division::Single, divide);
         let pause = link
             .filter(|link| link.ether_type == MAC_CONTROL)
@@ -117,6 +116,24 @@ impl<'a> Frame<'a> {
                 tap: (frame.origin.interface, tap),
             })
         })
+    }
+
+    /// The frame inside any tunnels, and its RoCE.
+    #[inline]
+    fn innermost(&self) -> (Option<Link<'a>>, Option<Datagram<'a>>) {
+        let Some(mut link) = Link::parse(self.origin.link, self.bytes) else { return (None, None) };
+        let mut snapped = self.origin.snapped;
+        loop {
+            let datagram = Datagram::parse(&link, snapped);
+            let Some(inner) = datagram.is_none().then(|| tunnel::open(&link)).flatten() else {
+                return (Some(link), datagram);
+            };
+            link = inner.link;
+            if inner.is_mirrored {
+                // Only the packet's own headers say how long it was.
+                snapped = u16::MAX.into();
+            }
+        }
     }
 }
 
