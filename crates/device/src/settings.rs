@@ -67,9 +67,11 @@ pub fn apply_toml(settings: &mut Settings, name: &str, text: &str) -> Result<(),
     for (key, value) in table.get_ref() {
         let (at, key) = (key.span().start, key.get_ref());
         let separator = if key.to_lowercase().ends_with("dscp") { ";" } else { "," };
-        let value = spell(value.get_ref(), separator);
+        let (written, value) = (value.get_ref(), spell(value.get_ref(), separator));
         if !key.eq_ignore_ascii_case("version") {
-            settings.set(key, &value).map_err(|problem| error(at, problem.to_string()))?;
+            settings.set(key, &value).map_err(|problem| {
+                error(culprit(key, written, &problem).unwrap_or(at), problem.to_string())
+            })?;
         } else if value != FORMAT_VERSION {
             return Err(error(
                 at,
@@ -78,6 +80,17 @@ pub fn apply_toml(settings: &mut Settings, name: &str, text: &str) -> Result<(),
         }
     }
     Ok(())
+}
+
+/// Where in a table the entry starts that has this problem on its own.
+fn culprit(key: &str, value: &DeValue<'_>, problem: &SettingError) -> Option<usize> {
+    let DeValue::Table(table) = value else { return None };
+    let has_it = |name: &str, item: &DeValue<'_>| {
+        let alone = Settings::default().set(key, &format!("{name}={}", spell(item, ",")));
+        !matches!(problem, SettingError::Unknown { .. }) && alone.as_ref().err() == Some(problem)
+    };
+    let (name, _) = table.iter().find(|(name, item)| has_it(name.get_ref(), item.get_ref()))?;
+    Some(name.span().start)
 }
 
 /// A TOML value as a flag would have it: an array is a list, and a table a list of `name=value`.
@@ -160,6 +173,8 @@ mod tests {
         assert!(
             from_file(b"\n\nprotocol = rocev2").unwrap_err().starts_with("v.toml, line 3: this is not TOML")
         );
+        let table = b"[impair]\nloss = \"2%\"\ndelay = \"soon\"";
+        assert!(from_file(table).unwrap_err().starts_with("v.toml, line 3: bad value for `impair`"));
         assert!(from_file(b"version = 2").unwrap_err().ends_with("not 2; upgrade it"));
     }
 
