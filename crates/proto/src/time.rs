@@ -25,6 +25,13 @@ impl Instant {
         self.0
     }
 
+    /// The first of the deadlines that are set.
+    #[doc(hidden)]
+    #[inline]
+    pub fn earliest<const N: usize>(times: [Option<Self>; N]) -> Option<Self> {
+        earliest(times)
+    }
+
     /// The time since `earlier`, or none if that is later.
     #[inline]
     pub(crate) const fn since(self, earlier: Self) -> Nanos {

@@ -2,6 +2,7 @@
 //!
 //! Whoever holds the lock does the work: a program's thread in its posts and polls, or else the progress thread.
 
+mod clock;
 mod explain;
 mod host;
 mod ipv4_id;
@@ -20,6 +21,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+pub(crate) use clock::Clock;
 pub(crate) use host::Attachments;
 use host::Resources;
 pub(crate) use keys::{DomainId, Grant, User};
@@ -45,17 +47,6 @@ const REPLY_WAIT: Duration = Duration::from_micros(50);
 pub(crate) fn random() -> Result<u32, Error> {
     getrandom::u32()
         .map_err(|error| Error::System("get random numbers", std::io::Error::other(error.to_string())))
-}
-
-/// The device's clock.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Clock(std::time::Instant);
-
-impl Clock {
-    #[inline]
-    pub fn now(self) -> Instant {
-        Instant::ZERO + self.0.elapsed()
-    }
 }
 
 /// Packets that were dropped before any QP saw them.
@@ -106,7 +97,7 @@ impl Engine {
         let network = Network::open(interface, settings)?;
         let agent = Agent::new(network.slot(), interface, settings)?;
         Ok(Self {
-            clock: Clock(std::time::Instant::now()),
+            clock: Clock::start(),
             interface: interface.clone(),
             settings: Arc::new(settings.clone()),
             peers: Peers::new(network.receive_capacity() as u64),
@@ -209,14 +200,13 @@ impl Engine {
 
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        let times = [
+        Instant::earliest([
             self.qps.deadline(),
             self.peers.deadline(),
             self.resources.network.deadline(),
             self.agent.cm.deadline(),
             self.acks_due,
-        ];
-        times.iter().flatten().min().copied()
+        ])
     }
 
     /// Follows the interface, and does the network's chores. Returns whether the interface has changed.
