@@ -11,6 +11,7 @@ mod dcqcn;
 mod echo;
 mod fabric;
 mod none;
+mod pace;
 mod paths;
 mod rtt;
 mod status;
@@ -21,6 +22,7 @@ pub use algorithm::{
 };
 pub(crate) use control::{Burst, Congestion, Load, burst_packets, cost};
 pub(crate) use echo::Echo;
+pub(crate) use pace::Pace;
 pub(crate) use paths::PathId;
 pub use paths::PathState;
 pub use status::{CongestionStatus, PathStatus};

@@ -6,7 +6,7 @@ use super::go_back_n::GoBackN;
 use super::selective::Selective;
 use super::unreliable::Unreliable;
 use super::{Cx, Link, Queues};
-use crate::congestion::Congestion;
+use crate::congestion::{Congestion, Pace};
 use crate::{Failure, Host, Incoming, Instant};
 
 #[derive(Debug, Default)]
@@ -24,7 +24,7 @@ impl Transport {
         match (link.service, link.envelope.protocol) {
             (Service::Rc, Protocol::Veroce) => Self::Selective(Box::new(Selective::new(expected, messages))),
             (Service::Rc, _) => Self::GoBackN(Box::new(GoBackN::new(expected))),
-            _ => Self::Unreliable(Unreliable::new(expected)),
+            _ => Self::Unreliable(Unreliable::new(link, expected)),
         }
     }
 
@@ -84,7 +84,8 @@ impl Transport {
         match self {
             Self::GoBackN(rc) => rc.deadline(link),
             Self::Selective(rc) => rc.deadline(link, queues),
-            _ => None,
+            Self::Unreliable(unreliable) => unreliable.pace.deadline,
+            Self::Closed => None,
         }
     }
 
@@ -92,7 +93,11 @@ impl Transport {
         match self {
             Self::GoBackN(rc) => rc.on_timer(cx),
             Self::Selective(rc) => rc.on_timer(cx, queues),
-            _ => Ok(()),
+            Self::Unreliable(unreliable) => {
+                unreliable.pace.on_timer(cx.now);
+                Ok(())
+            }
+            Self::Closed => Ok(()),
         }
     }
 
@@ -132,7 +137,8 @@ impl Transport {
         match self {
             Self::GoBackN(rc) => rc.congestion.reconfigure(link),
             Self::Selective(rc) => rc.congestion.reconfigure(link),
-            _ => {}
+            Self::Unreliable(unreliable) => unreliable.pace = Pace::new(link),
+            Self::Closed => {}
         }
     }
 }

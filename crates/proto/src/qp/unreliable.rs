@@ -4,7 +4,8 @@ use veroce_wire::{Deth, Envelope, Psn, Service};
 
 use super::access::{self, Places, Refusal};
 use super::assembler::Assembler;
-use super::{Cx, Queues};
+use super::{Cx, Link, Queues};
+use crate::congestion::{Pace, cost};
 use crate::{DatagramSource, Failure, Host, Incoming, Outgoing};
 
 /// The room for a GRH at the start of a datagram's buffer.
@@ -19,15 +20,19 @@ pub(super) struct Unreliable {
     sent: u32,
     expected: Psn,
     assembler: Assembler,
+    pub pace: Pace,
 }
 
 impl Unreliable {
-    pub fn new(expected: Psn) -> Self {
-        Self { sent: 0, expected, assembler: Assembler::Idle }
+    pub fn new(link: &Link, expected: Psn) -> Self {
+        Self { sent: 0, expected, assembler: Assembler::Idle, pace: Pace::new(link) }
     }
 
     pub fn transmit(&mut self, cx: &mut Cx<'_, impl Host>, queues: &mut Queues) -> Result<bool, Failure> {
         let sends = &mut queues.sends;
+        if sends.len() == 0 || !self.pace.allows(cx.now) {
+            return Ok(false);
+        }
         for count in 0..cx.link.burst_packets {
             if sends.started() == 0 {
                 self.sent = 0;
@@ -49,6 +54,7 @@ impl Unreliable {
                 let payload = request.payload(cx, self.sent, &mut places)?;
                 cx.counters.packets_sent += 1;
                 cx.counters.bytes_sent += payload.len() as u64;
+                self.pace.sent(cx.now, cost(payload.len() as u32));
                 cx.host.send(Outgoing { envelope, header: &header, payload });
             }
             self.sent += 1;

@@ -96,3 +96,21 @@ fn a_datagram_over_the_mtu_stops_only_the_send_queue() {
     pair.run_until_idle();
     assert_eq!((pair.a.statuses()[3], pair.link.log.len()), (Status::Success, 2));
 }
+
+#[test]
+fn a_stream_takes_two_milliseconds_to_fill_the_receive_buffer_unless_told_otherwise() {
+    const CAPACITY: u32 = 160_000;
+    let millis = |cc| {
+        let setup = Setup::veroce().set("cc", cc).with(|setup| {
+            setup.spec.service = Service::Uc;
+            setup.settings.platform.receive_capacity = Some(CAPACITY.into());
+        });
+        let mut pair = setup.pair();
+        let written = [(); 5].map(|()| pair.a.post_write(CAPACITY));
+        pair.run_until_idle();
+        assert!(written.iter().all(|sge| pair.a.at(*sge) == pair.b.at(*sge)));
+        (pair.link.log.last().unwrap().time - pair.link.log[0].time).as_millis()
+    };
+    // A packet counts for 64 bytes more than its payload.
+    assert_eq!(["window", "none", "none:rate=64Mbps"].map(millis), [10, 0, 105]);
+}
