@@ -129,6 +129,8 @@ pub(crate) struct Congestion {
     answered: Instant,
     /// The last burst that it asked for was refused for want of a turn.
     is_waiting: bool,
+    /// The platform does not know how long its paths are.
+    is_uncharted: bool,
 }
 
 impl Congestion {
@@ -141,6 +143,7 @@ impl Congestion {
 
     fn build(&mut self, link: &Link) {
         let settings = &link.settings;
+        self.is_uncharted = settings.platform.base_rtt.is_none();
         let paths = link.path_count();
         self.paths.resize(paths, |index| link.port(index));
         let contexts = if settings.path_mode == PathMode::PerPath { paths } else { 1 };
@@ -302,6 +305,10 @@ impl Congestion {
         self.paths[path].packets_lost += 1;
         if loss.cause == LossCause::Timeout {
             self.unanswered_since.get_or_insert(now);
+            // The timeout was a guess, and the path may only be long.
+            if self.is_uncharted && !self.rtt.is_known() {
+                return;
+            }
         }
         self.context(path).signal(|algorithm| algorithm.on_loss(now, loss));
     }

@@ -9,8 +9,8 @@ use super::access::{self, Places};
 use super::request::{Local, Request};
 use super::{Cx, Link};
 use crate::{
-    Access, Completion, Data, Destination, Failure, Host, MAX_MESSAGE, Operation, PostError, QpSpec,
-    SendRequest, Status, Violation,
+    Access, Completion, Data, Destination, Failure, Host, MAX_MESSAGE, MAX_READS, Operation, PostError,
+    QpSpec, SendRequest, Status, Violation,
 };
 
 #[derive(Debug)]
@@ -24,6 +24,8 @@ pub(super) struct SendQueue {
     started: usize,
     /// The started Reads and atomics that still await a response.
     fetching: u32,
+    /// Those, and the ones whose responses arrived beyond a hole. The responder keeps them all.
+    unretired_fetches: u32,
     /// The started Sends with Invalidate.
     invalidating: u32,
     /// The requests that will make a completion.
@@ -46,6 +48,7 @@ impl SendQueue {
             spec: QpSpec { send_sges: spec.send_sges.min(crate::MAX_SGES), ..*spec },
             started: 0,
             fetching: 0,
+            unretired_fetches: 0,
             invalidating: 0,
             signaled: 0,
             next_psn: Psn::new(0),
@@ -193,6 +196,7 @@ impl SendQueue {
             // A retransmission may still need the key that a local operation changes.
             operation if operation.is_local() => self.started > 0,
             operation if operation.fetches() && self.fetching >= link.max_reads => true,
+            operation if operation.fetches() && self.unretired_fetches >= MAX_READS.into() => true,
             // Placed on arrival, this could overtake the invalidation of its own key.
             operation
                 if self.invalidating > 0
@@ -234,6 +238,7 @@ impl SendQueue {
             self.next_msn += 1;
             self.next_rq_msn += u32::from(request.operation.takes_receive());
             self.fetching += u32::from(fetches);
+            self.unretired_fetches += u32::from(fetches);
             self.invalidating += u32::from(matches!(request.operation, Operation::SendWithInvalidate(_)));
             self.started += 1;
             return Ok(true);
@@ -260,8 +265,10 @@ impl SendQueue {
             && unacked.distance_from(request.first_psn) >= request.psns
         {
             retired += 1;
-            fetched += u32::from(request.operation.fetches());
+            let fetches = u32::from(request.operation.fetches());
             self.invalidating -= u32::from(matches!(request.operation, Operation::SendWithInvalidate(_)));
+            self.unretired_fetches -= fetches;
+            fetched += fetches;
             self.started -= 1;
             self.finish(cx, Status::Success);
             self.doomed = self.doomed.map(|(position, failure)| (position - 1, failure));
@@ -296,7 +303,7 @@ impl SendQueue {
                 failure.filter(|_| position == culprit).map_or(Status::Flushed, |failure| failure.status()),
             );
         }
-        (self.started, self.fetching, self.invalidating) = (0, 0, 0);
+        (self.started, self.fetching, self.unretired_fetches, self.invalidating) = (0, 0, 0, 0);
     }
 
     #[inline]

@@ -1,9 +1,9 @@
 //! veRoCE's acknowledgments and recovery: one conversation for each rule.
 
-use veroce_proto::{Event, Failure, Operation, QpAttributes, QpState, Status};
+use veroce_proto::{Event, Failure, Operation, QpAttributes, QpState, Remote, Status};
 use veroce_wire::{Header, Kind, Msn, Nak, Opcode, Psn, Reth, Syndrome, assumed};
 
-use crate::rig::{ALL, MTU, PROTOCOLS, Pair, Setup, Side, Verdict, ms, packets, psn, us};
+use crate::rig::{ALL, MTU, PROTOCOLS, Pair, Seen, Setup, Side, Verdict, ms, packets, psn, us};
 
 /// One path and no congestion window, so that a conversation shows recovery alone.
 pub fn plain() -> Setup {
@@ -427,4 +427,31 @@ fn acknowledgments_survive_a_path_that_is_dead_on_the_way_back() {
     }
     assert_eq!(pair.a.statuses(), [Status::Success; 50]);
     assert!(pair.a.qp.counters().tail_probes < 25, "it settles on paths that answer");
+}
+
+#[test]
+fn a_missing_response_stops_new_atomics_before_the_responder_is_full() {
+    let mut pair = Pair::veroce();
+    let is_first_response = |seen: &Seen| seen.kind() == Kind::AtomicAck && seen.psn() == psn(0);
+    pair.link.script(8, Verdict::Drop, is_first_response);
+    let at = Remote { address: 0, ..pair.a.opposite() };
+    for _ in 0..1000 {
+        pair.a.post(Operation::FetchAdd(at, 1), 8);
+    }
+    pair.run_until_idle();
+    assert_eq!(pair.a.statuses(), [Status::Success; 1000]);
+    assert_eq!(pair.b.qp.counters().dropped_no_resource, 0);
+}
+
+#[test]
+fn a_path_longer_than_the_first_timeout_is_not_taken_for_a_congested_one() {
+    for protocol in PROTOCOLS {
+        let mut pair =
+            Setup::new(protocol).with(|setup| (setup.timeout, setup.memory) = (20, 8 << 20)).pair();
+        pair.link.delay = ms(100);
+        pair.a.post_write(8 << 20);
+        pair.run_until(|pair| pair.a.statuses() == [Status::Success]);
+        // Growing by half from 64 KiB takes 11 round trips, and learning the first takes a few more.
+        assert!(pair.elapsed() < 20 * ms(200), "{protocol}: {:?}", pair.elapsed());
+    }
 }

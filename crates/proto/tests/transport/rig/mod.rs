@@ -7,7 +7,7 @@ mod node;
 use std::time::Duration;
 
 pub use host::{Deed, Region};
-pub use link::{Faults, Frame, Link, Side, Verdict};
+pub use link::{Faults, Frame, Link, Seen, Side, Verdict};
 pub use node::{ALL, Node, QKEY};
 use veroce_proto::{Instant, Mtu, Peering, QpAttributes, QpSpec, Route, Settings};
 use veroce_wire::{Header, Protocol, Psn, Service};
