@@ -196,3 +196,12 @@ def test_a_killed_run_leaves_no_process(host):
 def test_mistakes_are_explained(host, flags, reason):
     result = host.run("veroce", "bench", *flags.split(), check=False)
     assert result.returncode != 0 and reason in result.stderr, result
+
+
+def test_no_setting_is_ignored(host):
+    lossy = host.run("env", "VEROCE_IMPAIR=loss=10%", "veroce", "bench", "--duration", "100ms")
+    assert "of them again" in lossy.stdout and "no loss" not in lossy.stdout
+    assert "add --connect" in host.run("veroce", "bench", "--device", "eth0", check=False).stderr
+    listen(host)
+    astray = host.run("veroce", "bench", "--connect", host.address, "--device", "lo", check=False)
+    assert astray.returncode == 1 and "leave out --device" in astray.stderr

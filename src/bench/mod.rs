@@ -17,6 +17,7 @@ use std::time::Duration;
 
 use anyhow::bail;
 use veroce_proto::units::{parse_duration, parse_size};
+use veroce_wire::Protocol;
 
 use crate::child::exit_with_parent;
 use crate::options::Options;
@@ -107,7 +108,13 @@ impl Bench {
     fn measure(&self) -> anyhow::Result<()> {
         let settings = self.options.settings()?;
         // The table varies these two itself.
-        let varied = self.options.given.iter().any(|(key, _)| ["protocol", "impair"].contains(&key.name));
+        let is_flag = |name| self.options.given.iter().any(|(key, _)| key.name == name);
+        let is_set = settings.protocol != Protocol::default() || !settings.impair.is_none();
+        let varied = is_set || is_flag("protocol") || is_flag("impair");
+        let is_loopback = settings.device.as_deref().is_none_or(|name| ["lo", "127.0.0.1"].contains(&name));
+        if is_flag("device") && !is_loopback && self.connect.is_none() {
+            bail!("--device needs another host, as a local run uses loopback\nhelp: add --connect HOST");
+        }
         let is_table = self.test == TestFlags::default() && !varied;
         let test =
             self.test.test(self.duration.unwrap_or(Duration::from_secs(if is_table { 1 } else { 2 })))?;

@@ -75,6 +75,12 @@ impl Side {
         settings.quiet = true;
         settings.platform.min_patience = PATIENCE;
         let device = Device::open(&settings)?;
+        let interface = device.interface();
+        ensure!(
+            interface.addresses().contains(&address),
+            "the other side is reached from {address}, which is not an address of {}\nhelp: leave out --device, or use an address that {0} reaches",
+            interface.netdev()
+        );
         let pd = device.protection_domain()?;
         let layout = Layout::new(test);
         let (source_len, destination_len) = region_lens(test, role);
