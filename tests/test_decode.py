@@ -180,6 +180,7 @@ def test_an_interrupted_live_capture_still_gets_its_summary(local, directory):
         capture = (OURS / "rc-write.pcap").read_bytes()
         pipe.write(capture + capture[24:] * (1 + (1 << 17) // len(capture)))
         decoder.signal(signal.SIGINT)
+        decoder.signal(signal.SIGTERM)
         result = decoder.wait()
     assert "interrupted" in result.stderr
     assert len(json.loads(result.stdout)["connections"]) == 1

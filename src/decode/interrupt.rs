@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
-use nix::sys::signalfd::SignalFd;
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 /// The recorder before us in the pipe has the same signal, and takes a moment to write what it holds.
 const GRACE: Duration = Duration::from_millis(300);
@@ -24,7 +24,12 @@ impl Interruptible {
     pub fn new(file: File) -> io::Result<Self> {
         let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
         signals.thread_block()?;
-        Ok(Self { file, signals, pending: SignalFd::new(&signals)?, ends: None })
+        Ok(Self {
+            file,
+            signals,
+            pending: SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK)?,
+            ends: None,
+        })
     }
 }
 
@@ -42,10 +47,11 @@ impl Read for Interruptible {
             let [is_readable, is_signalled] = both.map(|fd| fd.any().unwrap_or(true));
             if is_signalled {
                 self.pending.read_signal()?;
-                // A second signal ends the program.
-                self.signals.thread_unblock()?;
-                self.ends = Some(Instant::now() + GRACE);
-                eprintln!("note: interrupted, so this is about the packets so far");
+                // One interruption may bring several signals: `timeout` sends two.
+                self.ends.get_or_insert_with(|| {
+                    eprintln!("note: interrupted, so this is about the packets so far");
+                    Instant::now() + GRACE
+                });
             } else if is_readable {
                 return self.file.read(buffer);
             }
@@ -55,6 +61,8 @@ impl Read for Interruptible {
 
 impl Drop for Interruptible {
     fn drop(&mut self) {
+        // The input has ended, which is all that a signal so far could ask for.
+        while let Ok(Some(_)) = self.pending.read_signal() {}
         _ = self.signals.thread_unblock();
     }
 }

@@ -138,10 +138,12 @@ impl Decode {
     ) -> Result<Option<Error>> {
         let mut capture = self.open()?;
         let (mut frames, mut found, mut chosen) = (0u64, false, self.qp.is_empty());
+        let mut is_snapped = false;
         let ending = loop {
             match capture.next_frame() {
                 Ok(Some(frame)) => {
                     frames += 1;
+                    is_snapped |= frame.is_snapped();
                     for record in frame.records() {
                         (found, chosen) = (true, chosen || self.chooses(&record));
                         take(&record, out)?;
@@ -157,6 +159,11 @@ impl Decode {
             eprintln!(
                 "note: none of the {frames} frames is RoCE (Ethernet type 0x8915, or UDP to port 4791 or 4794)"
             );
+            if is_snapped {
+                eprintln!(
+                    "help: a snap length has cut frames short, and may hide their ports; capture with -s 0"
+                );
+            }
         } else if found && !chosen {
             eprintln!("note: no packet is for that QP; --summary lists the QPs in the capture");
         }

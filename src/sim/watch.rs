@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -11,6 +11,8 @@ use nix::sys::signal::{SigSet, Signal};
 use veroce_sim::{Batch, Progress, Report};
 
 const REDRAW: Duration = Duration::from_millis(200);
+/// Signals this close together are one: `timeout` signals its child, and then the whole group.
+const ECHO: Duration = Duration::from_millis(300);
 const STEPS: u64 = 1000;
 
 /// Runs the batch. A first SIGINT or SIGTERM ends it with what it has, and a second ends the process.
@@ -23,8 +25,11 @@ pub fn run(batch: Batch, jobs: NonZeroUsize) -> Result<Report> {
         if signals.wait().is_ok() {
             interruptible.interrupt();
         }
-        if signals.wait().is_ok() {
-            std::process::exit(super::INTERRUPTED.into());
+        let first = Instant::now();
+        while signals.wait().is_ok() {
+            if first.elapsed() > ECHO {
+                std::process::exit(super::INTERRUPTED.into());
+            }
         }
     });
 

@@ -63,6 +63,13 @@ pub struct Frame<'a> {
     pub(crate) bytes: &'a [u8],
 }
 
+impl Frame<'_> {
+    /// Whether the snap length left out its end.
+    pub fn is_snapped(&self) -> bool {
+        self.origin.snapped > 0
+    }
+}
+
 /// What a file says about a frame.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Origin {
