@@ -87,7 +87,9 @@ def test_an_interrupted_run_keeps_what_it_has(local, directory):
     process = local.start("veroce", "sim", "s.toml", "--json", "--jobs", 1, "--html", "s.html")
     threads = Path(f"/proc/{process.pid}/task")
     process.wait_until(lambda: len(list(threads.iterdir())) > 1, "watching for signals")
+    # As from `timeout`, which signals twice.
     process.signal(signal.SIGINT)
+    process.signal(signal.SIGTERM)
     result = process.wait(check=False)
     report = json.loads(result.stdout)
     assert (result.returncode, report["runs_skipped"], report["runs"][0]["outcome"]) == (
@@ -134,6 +136,8 @@ def test_an_output_never_overwrites_an_input(local, directory):
 def test_no_flag_is_ignored_and_mistakes_in_set_are_explained(local):
     for words, said in {
         "--json": "required",
+        "incast --html a --fct ./a": "two outputs would go to",
+        "incast --html -": "name a file",
         "incast --print --seed 5": "cannot be used with",
         "incast --set loss=1%": "as in fabric.loss",
         "incast --set workload.incst.size=1MB": "did you mean `incast`",
@@ -142,3 +146,15 @@ def test_no_flag_is_ignored_and_mistakes_in_set_are_explained(local):
         assert result.returncode != 0 and said in result.stderr
     noted = local.run("veroce", "sim", "trimming", "--protocol", "rocev2").stderr
     assert "every variant now has the same transport.protocol" in noted
+
+
+def test_lists_and_tables_can_be_set_and_swept(local, directory):
+    (directory / "s.toml").write_text("""
+version = 1
+fabric.topology = "star:4"
+workload.w = { kind = "poisson", load = "50%", duration = "100us", sizes = "absent.txt" }
+sweep.switch.ecn = [{ min = "1KB", max = "9KB" }, { min = "5KB", max = "50KB" }]
+""")
+    changes = ["--set", "title=Mine", "--set", 'workload.w.sizes=[[0, 0], ["20KB", "100%"]]']
+    said = local.run("veroce", "sim", "s.toml", *changes).stdout
+    assert said.startswith("Mine\n") and "{min=5KB, max=50KB}" in said

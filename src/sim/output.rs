@@ -1,5 +1,6 @@
 //! Where a simulation's results go.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::MetadataExt;
@@ -38,8 +39,18 @@ fn unwritable(path: &Path) -> String {
 }
 
 impl Outputs {
-    /// Refuses to write over any of `inputs`.
+    /// Refuses to write over any of `inputs`, or one output over another.
     pub fn spare<'a>(&self, inputs: impl Iterator<Item = &'a PathBuf>) -> Result<()> {
+        let mut seen = HashSet::new();
+        for path in [&self.html, &self.fct, &self.pcap].into_iter().flatten() {
+            if path == Path::new("-") {
+                bail!("standard output carries the results\nhelp: name a file in place of `-`");
+            }
+            let is_device = path.metadata().is_ok_and(|it| !it.is_file());
+            if !is_device && !seen.insert(std::path::absolute(path).with_context(|| unwritable(path))?) {
+                bail!("two outputs would go to {}\nhelp: give each a file of its own", path.display());
+            }
+        }
         let identity =
             |path: &PathBuf| path.metadata().ok().filter(|it| it.is_file()).map(|it| (it.dev(), it.ino()));
         let inputs: Vec<_> = inputs.filter_map(identity).collect();

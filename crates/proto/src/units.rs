@@ -44,10 +44,10 @@ impl Rate {
 impl FromStr for Rate {
     type Err = UnitError;
 
-    /// Reads `400Gbps`, `1 gbit`, `2.5 Gbit/s`, `100G` or, in bytes, `50MB/s`.
+    /// Reads `400Gbps`, `1 gbit`, `2.5 Gbit/s`, `100G` or, in bytes, `50MB/s` or `50MBps`.
     fn from_str(text: &str) -> Result<Self, UnitError> {
         quantity(text, "a rate such as 400Gbps or 500 Mbit/s", |unit| {
-            let (prefix, bits) = match unit.strip_suffix("B/s") {
+            let (prefix, bits) = match unit.strip_suffix("B/s").or(unit.strip_suffix("Bps")) {
                 Some(prefix) => (prefix.to_lowercase(), 8.0),
                 None => {
                     let unit = unit.to_lowercase();
@@ -163,8 +163,17 @@ mod tests {
 
     #[test]
     fn rates_are_bits_unless_they_say_bytes() {
-        for text in ["400Gbps", "400 gbit", "400 Gbit/s", "400G", "400GBPS", "400Gb/s", "50GB/s", "4e5 Mbps"]
-        {
+        for text in [
+            "400Gbps",
+            "400 gbit",
+            "400 Gbit/s",
+            "400G",
+            "400GBPS",
+            "400Gb/s",
+            "50GB/s",
+            "50GBps",
+            "4e5 Mbps",
+        ] {
             assert_eq!(text.parse(), Ok(Rate::from_gbps(400)), "{text}");
         }
         for text in ["400", "fast", "-1Gbps", "", "1e99Gbps"] {

@@ -1,6 +1,7 @@
 //! A scenario as a tree in which every value knows its line, so that it still does after variants and
 //! sweeps have been laid over it.
 
+use std::fmt;
 use std::sync::Arc;
 
 use toml::Spanned;
@@ -88,6 +89,14 @@ impl Node {
         Ok(Self { place: text.name.as_str().into(), value: source.table(table.get_ref())? })
     }
 
+    /// A value from a command line, where only a list or a table is written as in TOML.
+    pub fn typed(place: &str, value: &str) -> Result<Self> {
+        if !value.trim_start().starts_with(['[', '{']) {
+            return Ok(Self { place: place.into(), value: Value::Text(value.into()) });
+        }
+        Self::parse(&Text::new(place, &format!("value = {value}")))?.need("value").cloned()
+    }
+
     pub fn empty(place: &Arc<str>) -> Self {
         Self { place: Arc::clone(place), value: Value::Table(Vec::new()) }
     }
@@ -116,7 +125,7 @@ impl Node {
         }
     }
 
-    pub fn error(&self, cause: impl std::fmt::Display) -> Error {
+    pub fn error(&self, cause: impl fmt::Display) -> Error {
         Error::new(cause).at(&self.place)
     }
 
@@ -182,6 +191,22 @@ impl Node {
         match self.entries()?.iter().find(|(key, _)| !keys.contains(&plain(key).as_str())) {
             Some((key, node)) => Err(unknown("key", key, keys).at(&node.place)),
             None => Ok(()),
+        }
+    }
+}
+
+/// On one line, and with no quotes, as a label.
+impl fmt::Display for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.value {
+            Value::Text(text) => f.write_str(text.trim()),
+            Value::List(items) => {
+                write!(f, "[{}]", items.iter().map(Self::to_string).collect::<Vec<_>>().join(", "))
+            }
+            Value::Table(entries) => {
+                let entries: Vec<_> = entries.iter().map(|(key, node)| format!("{key}={node}")).collect();
+                write!(f, "{{{}}}", entries.join(", "))
+            }
         }
     }
 }

@@ -26,6 +26,7 @@ use crate::workload::{Idle, Plan};
 const VERSION: u64 = 1;
 /// The keys that a variant or a sweep may change.
 const CASE_KEYS: [&str; 7] = ["seed", "time-limit", "fabric", "link", "switch", "transport", "workload"];
+const PRESENTATION_KEYS: [&str; 3] = ["title", "about", "chart"];
 const OTHER_KEYS: [&str; 6] = ["version", "title", "about", "chart", "variant", "sweep"];
 
 /// A fabric, its workloads, and the variants of them to compare. `docs/simulator.md` gives the format.
@@ -106,8 +107,11 @@ impl Scenario {
 
     /// Gives a key such as `switch.flow-control` one value in every variant, and takes it out of the sweep.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
-        let node =
-            Node { place: format!("{key}={value}").into(), value: Value::Text(value.into()) }.under(key)?;
+        let node = Node::typed(&format!("{key}={value}"), value)?.under(key)?;
+        if node.allow(&PRESENTATION_KEYS).is_ok() {
+            self.root.merge(&node);
+            return Ok(());
+        }
         if !key.contains('.') && !CASE_KEYS.contains(&plain(key).as_str()) {
             return Err(node.error(format!("there is no key `{key}` at the top of a scenario")).help(
                 format!(
@@ -116,7 +120,7 @@ impl Scenario {
                 ),
             ));
         }
-        node.allow(&CASE_KEYS)?;
+        node.allow(&[&CASE_KEYS[..], &PRESENTATION_KEYS].concat())?;
         self.check_workloads(&node.section("workload"))?;
         self.forced.push((plain(key), node));
         Ok(())
@@ -205,7 +209,7 @@ impl Scenario {
                 for (key, values) in &axes {
                     stride /= values.len();
                     let value = &values[point / stride % values.len()];
-                    parameters.push(Parameter { key: key.clone(), value: value.read(text)? });
+                    parameters.push(Parameter { key: key.clone(), value: value.to_string() });
                     root.merge(&value.clone().under(key)?);
                 }
                 self.forced.iter().for_each(|(_, node)| root.merge(node));

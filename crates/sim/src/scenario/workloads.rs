@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use fastrand::Rng;
+use veroce_proto::units::parse_size;
 use veroce_wire::Protocol;
 
 use super::document::{Node, Value};
@@ -99,9 +100,9 @@ pub fn plan(root: &Node, ground: &Ground<'_>, notes: &mut Vec<String>) -> Result
         && plan.triggers.is_empty()
         && plan.streams.iter().all(|stream| stream.stop == Time::NEVER)
     {
-        return Err(workloads
-            .error("the scenario has no flow")
-            .help("add one, or give background traffic a `stop`"));
+        return Err(workloads.error("the scenario has no flow").help(
+            "add one, raise a Poisson workload's `duration` or `load`, or give background traffic a `stop`",
+        ));
     }
     Ok(plan)
 }
@@ -247,7 +248,8 @@ fn poisson(workload: &mut Workload<'_>) -> Result<()> {
                         point.error("a point is a size and a cumulative share, as in [\"10KB\", \"15%\"]")
                     );
                 };
-                let (bytes, part) = (bytes.read(flow_size)?, part.read(share)?);
+                let (bytes, part) =
+                    (bytes.read(|text| parse_size(text).map_err(Error::new))?, part.read(share)?);
                 sizes.push(bytes as f64, part).map_err(|error| error.at(&point.place))?;
             }
             sizes.finish().map_err(|error| error.at(&list.place))?
