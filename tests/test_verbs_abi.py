@@ -107,12 +107,13 @@ def test_probing_is_met_with_silence(host, cases, case):
 
 @pytest.mark.parametrize("name", ["libibverbs.so.1", "librdmacm.so.1"])
 def test_every_symbol_of_rdma_core_is_exported_with_its_version(local, name):
-    def exports(library):
-        return set(re.findall(r" (\w+@@\S+)", local.run("nm", "-D", "--defined-only", library).stdout))
+    def exports(library, at="@@"):
+        return set(re.findall(rf" (\w+){at}(\w\S+)", local.run("nm", "-D", "--defined-only", library).stdout))
 
     need_programs("nm")
-    theirs = next(Path("/usr/lib").glob(f"*-linux-gnu/{name}"), None)
+    # VEROCE_TEST_RDMA_CORE names the prefix of another release to hold to the same standard.
+    theirs = next(Path(os.environ.get("VEROCE_TEST_RDMA_CORE", "/usr")).glob(f"lib/**/{name}"), None)
     need(theirs, f"rdma-core's {name}")
     local.run("veroce", "env", "--library-dir", "lib")
     assert len(exports(theirs)) > 60
-    assert exports(theirs) - exports(f"lib/{name}") == set()
+    assert exports(theirs) - exports(f"lib/{name}", "@@?") == set()

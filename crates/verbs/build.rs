@@ -8,11 +8,12 @@ fn main() {
     println!("cargo::rerun-if-changed=build.rs");
 
     // The nodes are empty: `export!` puts each symbol in its node.
-    let verbs = [0, 1, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14].map(|minor| format!("IBVERBS_1.{minor} {{}};\n"));
-    let cm = [0, 1, 2, 3].map(|minor| format!("RDMACM_1.{minor} {{}};\n"));
+    let verbs = [0, 1].into_iter().chain(5..=18).map(|minor| format!("IBVERBS_1.{minor}"));
+    let private = [34, 57, 59, 64, 65].map(|release| format!("IBVERBS_PRIVATE_{release}"));
+    let cm = (0..=5).map(|minor| format!("RDMACM_1.{minor}"));
+    let nodes: String = verbs.chain(private).chain(cm).map(|version| version + " {};\n").collect();
     let script = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join("versions.map");
-    fs::write(&script, verbs.concat() + &cm.concat() + "IBVERBS_PRIVATE_34 {};\n")
-        .expect("OUT_DIR is writable");
+    fs::write(&script, nodes).expect("OUT_DIR is writable");
     link_with(&format!("-Wl,--version-script={}", script.display()));
     link_with("-Wl,-soname,libibverbs.so.1");
     // The progress thread runs our code, so `dlclose` must not unmap it.

@@ -1,6 +1,7 @@
 /* Registration, and who may then reach the memory. */
 #include "harness.h"
 
+#include <dlfcn.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -55,6 +56,44 @@ CASE(a_region_answers_at_its_iova) {
     write_to(&a, (uintptr_t)b.buffer, moved->rkey, IBV_WC_REM_ACCESS_ERR);
     CHECK(await_event(b.context, IBV_EVENT_QP_ACCESS_ERR).element.qp == b.qp);
     CHECK(!ibv_dereg_mr(moved) && !ibv_dereg_mr(zero));
+    close_end(&a);
+    close_end(&b);
+}
+
+/* Our headers may be older than these calls, so they are found by name and version. */
+CASE(the_calls_of_later_releases_register_memory) {
+    enum { HAS_IOVA = 1, HAS_ADDRESS = 2, HAS_FD = 4, HAS_BUFFER = 32 };
+    struct registration {
+        size_t length;
+        int access;
+        uint64_t comp_mask, iova;
+        void *address;
+        int fd;
+        uint64_t fd_offset;
+        void *dma_handle, *buffer;
+    };
+    void *(*alloc_buf)(struct ibv_pd *, size_t, void **) = dlvsym(RTLD_DEFAULT, "ibv_alloc_buf", "IBVERBS_1.17");
+    void (*free_buf)(void *) = dlvsym(RTLD_DEFAULT, "ibv_free_buf", "IBVERBS_1.17");
+    struct ibv_mr *(*reg_mr_ex)(struct ibv_pd *, struct registration *) =
+        dlvsym(RTLD_DEFAULT, "ibv_reg_mr_ex", "IBVERBS_1.15");
+    CHECK(alloc_buf && free_buf && reg_mr_ex);
+    CHECK(dlvsym(RTLD_DEFAULT, "verbs_register_driver_59", "IBVERBS_PRIVATE_59"));
+
+    struct end a, b;
+    open_pair(&a, &b, (struct shape){0});
+    struct registration wanted = {4096, ALL_ACCESS, HAS_IOVA | HAS_ADDRESS | HAS_BUFFER, 0x5000};
+    char *memory = wanted.address = alloc_buf(b.pd, 4096, &wanted.buffer);
+    struct ibv_mr *mr = reg_mr_ex(b.pd, &wanted);
+    CHECK(mr);
+    write_to(&a, 0x5010, mr->rkey, IBV_WC_SUCCESS);
+    CHECK(!strcmp(memory + 0x10, "8 bytes"));
+    REFUSED(reg_mr_ex(a.pd, &wanted), EINVAL);
+    wanted.length++;
+    REFUSED(reg_mr_ex(b.pd, &wanted), EINVAL);
+    wanted.comp_mask = HAS_FD;
+    REFUSED(reg_mr_ex(b.pd, &wanted), EOPNOTSUPP);
+    EQUAL(ibv_dereg_mr(mr), 0);
+    free_buf(wanted.buffer);
     close_end(&a);
     close_end(&b);
 }

@@ -2,25 +2,26 @@
 
 /// `export!("IBVERBS_1.1": ibv_alloc_pd, ibv_attach_mcast = unsupported)` exports `extern "C"`
 /// functions that are in scope, each under its own name or under the name before the `=`.
+/// `export!(private: ...)` does so under each version that rdma-core has given its drivers' interface.
 ///
 /// rustc cannot version a symbol, so each export is a jump written in assembly.
 macro_rules! export {
+    (private: $($name:ident $(= $function:path)?),+ $(,)?) => {
+        $($crate::export::export!(@one private $name $($function)?);)+
+    };
     ($version:literal: $($name:ident $(= $function:path)?),+ $(,)?) => {
         $($crate::export::export!(@one $version $name $($function)?);)+
     };
-    (@one $version:literal $name:ident) => {
+    (@one $version:tt $name:ident) => {
         $crate::export::export!(@one $version $name $name);
     };
-    (@one $version:literal $name:ident $function:path) => {
+    (@one $version:tt $name:ident $function:path) => {
         #[cfg(not(test))]
         std::arch::global_asm!(
             concat!(".pushsection .text.export.", stringify!($name), ",\"ax\",%progbits"),
             ".p2align 2",
-            concat!(".globl export_", stringify!($name)),
-            concat!(".type export_", stringify!($name), ",%function"),
-            concat!("export_", stringify!($name), ":"),
+            $crate::export::labels!($version $name "function"),
             concat!($crate::export::jump!(), " {}"),
-            concat!(".symver export_", stringify!($name), ",", stringify!($name), "@@", $version),
             ".popsection",
             sym $function,
         );
@@ -29,6 +30,34 @@ macro_rules! export {
     };
 }
 pub(crate) use export;
+
+/// The assembly that names what follows it. `build.rs` lists the same private versions.
+#[cfg(not(test))]
+macro_rules! labels {
+    (private $name:ident $kind:literal) => {
+        concat!(
+            $crate::export::labels!("@@" "IBVERBS_PRIVATE_34" $name $kind),
+            $crate::export::labels!("@" "IBVERBS_PRIVATE_57" $name $kind),
+            $crate::export::labels!("@" "IBVERBS_PRIVATE_59" $name $kind),
+            $crate::export::labels!("@" "IBVERBS_PRIVATE_64" $name $kind),
+            $crate::export::labels!("@" "IBVERBS_PRIVATE_65" $name $kind),
+        )
+    };
+    ($version:literal $name:ident $kind:literal) => {
+        $crate::export::labels!("@@" $version $name $kind)
+    };
+    ($at:literal $version:literal $name:ident $kind:literal) => {
+        concat!(
+            concat!(".globl export_", $version, stringify!($name), "\n"),
+            concat!(".type export_", $version, stringify!($name), ",%", $kind, "\n"),
+            concat!(".size export_", $version, stringify!($name), ",1\n"),
+            concat!(".symver export_", $version, stringify!($name), ",", stringify!($name), $at, $version, "\n"),
+            concat!("export_", $version, stringify!($name), ":\n"),
+        )
+    };
+}
+#[cfg(not(test))]
+pub(crate) use labels;
 
 #[cfg(all(not(test), target_arch = "x86_64"))]
 macro_rules! jump {

@@ -2,6 +2,7 @@
 
 mod absent;
 mod address;
+mod buffer;
 mod context;
 mod cq;
 mod cq_ex;

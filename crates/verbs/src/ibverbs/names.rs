@@ -7,8 +7,9 @@ use crate::export::export;
 export!("IBVERBS_1.0": ibv_rate_to_mult, mult_to_ibv_rate);
 export!("IBVERBS_1.1":
     ibv_rate_to_mbps, mbps_to_ibv_rate,
-    ibv_node_type_str, ibv_port_state_str, ibv_event_type_str, ibv_wc_status_str, ibv_wr_opcode_str,
+    ibv_node_type_str, ibv_port_state_str, ibv_event_type_str, ibv_wc_status_str,
 );
+export!(private: ibv_wr_opcode_str);
 
 /// Programs and scripts match these names, so they are part of the ABI.
 macro_rules! names {

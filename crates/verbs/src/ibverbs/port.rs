@@ -1,7 +1,7 @@
 //! The one port of a device: its state, its GIDs and its partition.
 
 use std::ffi::c_int;
-use std::mem::offset_of;
+use std::mem::{MaybeUninit, offset_of};
 
 use veroce_device::limits;
 use veroce_proto::Mtu;
@@ -15,7 +15,8 @@ use crate::export::export;
 export!("IBVERBS_1.1": ibv_query_port, ibv_query_gid, ibv_query_pkey);
 export!("IBVERBS_1.5": ibv_get_pkey_index);
 export!("IBVERBS_1.11": _ibv_query_gid_ex, _ibv_query_gid_table);
-export!("IBVERBS_PRIVATE_34": ibv_query_gid_type);
+export!("IBVERBS_1.16": ibv_query_port_speed);
+export!(private: ibv_query_gid_type);
 
 pub const PORT: u8 = 1;
 const DEFAULT_PKEY: u16 = 0xffff;
@@ -95,6 +96,19 @@ pub unsafe extern "C" fn ibv_query_port(
 ) -> c_int {
     // SAFETY: the verbs contract.
     unsafe { query_port(context, port, out, offset_of!(ibv_port_attr, port_cap_flags2)) }
+}
+
+/// In units of 100 Mbit/s.
+extern "C" fn ibv_query_port_speed(
+    _context: *mut ibv_context,
+    port: u32,
+    speed: &mut MaybeUninit<u64>,
+) -> c_int {
+    or_errno(|| {
+        check(port)?;
+        speed.write(250);
+        Ok(())
+    })
 }
 
 unsafe extern "C" fn ibv_query_gid(

@@ -42,8 +42,10 @@ export!("RDMACM_1.2": rdma_establish, rdma_init_qp_attr);
 export!("RDMACM_1.3": rdma_get_remote_ece, rdma_reject_ece, rdma_set_local_ece = absent);
 export!("RDMACM_1.0": rdma_join_multicast, rdma_leave_multicast);
 export!("RDMACM_1.1": rdma_join_multicast_ex);
+export!("RDMACM_1.4": rdma_resolve_addrinfo = absent, rdma_query_addrinfo = absent, rdma_write_cm_event = absent);
 
 // Rsockets.
+export!("RDMACM_1.5": repoll_create = absent, repoll_ctl = absent, repoll_wait = absent);
 export!("RDMACM_1.0":
     raccept = absent, rbind = absent, rclose = absent, rconnect = absent, rfcntl = absent,
     rgetpeername = absent, rgetsockname = absent, rgetsockopt = absent, riomap = absent, riounmap = absent,
