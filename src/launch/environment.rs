@@ -10,11 +10,15 @@ use anyhow::Context;
 use super::library::SONAME;
 
 /// Middleware passes over a device that it has never heard of. The user's own values are kept.
-const MIDDLEWARE_DEFAULTS: [(&str, &str); 7] = [
+const MIDDLEWARE_DEFAULTS: [(&str, &str); 9] = [
     // Without shared memory and TCP, which UCX would otherwise choose in veroce's place.
     ("UCX_TLS", "rc_verbs,ud_verbs,self"),
     // UCX stripes over every device, and would try to reach other hosts through loopback's.
     ("UCX_NET_DEVICES", "veroce0:1"),
+    // A strong fence reads with a key that only mlx5 cards make. One QP keeps its order without it.
+    ("UCX_FENCE_MODE", "weak"),
+    // UCX before 1.14 would warn of that variable.
+    ("UCX_WARN_UNUSED_ENV_VARS", "n"),
     ("OMPI_MCA_pml", "ucx"),
     ("OMPI_MCA_osc", "ucx"),
     ("OMPI_MCA_opal_common_ucx_tls", "any"),

@@ -202,3 +202,9 @@ CASE(a_write_passes_its_bound) {
     close_end(&a);
     close_end(&b);
 }
+
+CASE(the_kernel_is_not_asked_about_the_device) {
+    struct ibv_context *context = open_context();
+    EQUAL(ibv_get_device_index(context->device), -1);
+    EQUAL(ibv_close_device(context), 0);
+}

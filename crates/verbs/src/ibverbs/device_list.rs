@@ -127,8 +127,9 @@ extern "C" fn ibv_get_device_guid(device: &Known) -> u64 {
     u64::from_ne_bytes(device.guid)
 }
 
-extern "C" fn ibv_get_device_index(device: &Known) -> c_int {
-    device.interface_index as c_int
+/// The kernel has no index for it. With any other answer, UCX would ask the kernel about another device.
+extern "C" fn ibv_get_device_index(_device: &Known) -> c_int {
+    -1
 }
 
 extern "C" fn ibv_get_sysfs_path() -> *const c_char {
