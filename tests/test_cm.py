@@ -54,6 +54,12 @@ def test_program(placement, name, family):
         assert placement.options or "help:" not in result.stderr
 
 
+def test_a_program_may_send_inline_without_asking(host):
+    need_programs("rdma_xclient")
+    client, _ = run_pair(Placement(host, host, ()), "rdma_xserver", f"rdma_xclient -s {host.address}")
+    assert "end 0" in client.stdout
+
+
 @pytest.mark.parametrize(
     ("listen_on", "address"),
     [("0.0.0.0", "127.0.0.1"), ("0.0.0.0", "10.79.0.2"), ("::", "::1"), ("::", "10.79.0.2"), ("::1", "::1")],

@@ -62,7 +62,9 @@ fn spec_of(init: &ibv_qp_init_attr) -> Result<QpSpec> {
     });
     (spec.send_depth, spec.receive_depth) = (init.cap.max_send_wr, init.cap.max_recv_wr);
     (spec.send_sges, spec.receive_sges) = (init.cap.max_send_sge, init.cap.max_recv_sge);
-    (spec.inline, spec.signal_all) = (init.cap.max_inline_data, init.sq_sig_all != 0);
+    // Cards round this up, and programs lean on that: rdma_xclient asks for none, and sends 16 bytes.
+    const LEAST_INLINE: u32 = 32;
+    (spec.inline, spec.signal_all) = (init.cap.max_inline_data.max(LEAST_INLINE), init.sq_sig_all != 0);
     Ok(spec)
 }
 

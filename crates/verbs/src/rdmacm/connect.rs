@@ -12,6 +12,7 @@ use super::channel::Notice;
 use super::id::{Id, Phase, State};
 use crate::abi::{IBV_EVENT_COMM_EST, IBV_QPT_UC, IBV_QPT_UD};
 use crate::errno::{Errno, Result, or_minus_one};
+use crate::explain::invalid;
 
 /// As an `rnr_retry`.
 const FOR_EVER: u8 = 7;
@@ -35,7 +36,9 @@ impl Id {
                 if !self.is_datagram()
                     && depths.iter().any(|&depth| depth > MAX_READS && depth != RDMA_MAX_RESP_RES)
                 {
-                    return Err(Errno::INVALID);
+                    let reason =
+                        format!("responder_resources and initiator_depth can be at most {MAX_READS}");
+                    return Err(invalid("rdma_conn_param", reason));
                 }
                 Offer {
                     qpn: Qpn::new(param.qp_num),
@@ -62,7 +65,7 @@ impl Id {
         let mut state = self.state();
         let (Phase::RouteResolved, Some(adapter), Some(route)) = (state.phase, state.adapter, state.route)
         else {
-            return Err(Errno::INVALID);
+            return Err(invalid("rdma_connect", "call it once, after RDMA_CM_EVENT_ROUTE_RESOLVED"));
         };
         let fields = self.fields();
         // SAFETY: by the verbs contract, an id's QP lives until `rdma_destroy_qp` clears the field.

@@ -8,6 +8,7 @@ use super::adapter::created;
 use super::id::Id;
 use crate::abi::*;
 use crate::errno::{Errno, Result, or_minus_one};
+use crate::explain::invalid;
 use crate::ibverbs::{
     create_qp_ex, ibv_create_comp_channel, ibv_create_cq, ibv_create_srq, ibv_destroy_comp_channel,
     ibv_destroy_cq, ibv_destroy_qp, ibv_destroy_srq,
@@ -36,7 +37,7 @@ impl Id {
     unsafe fn create_qp(&self, attr: &mut ibv_qp_init_attr_ex) -> Result<()> {
         let fields = self.fields();
         if !fields.qp.is_null() {
-            return Err(Errno::INVALID);
+            return Err(invalid("rdma_create_qp", "the id has a QP already"));
         }
         let given = if attr.comp_mask & IBV_QP_INIT_ATTR_PD == 0 { ptr::null_mut() } else { attr.pd };
         // SAFETY: the caller passes on the verbs contract.

@@ -14,6 +14,7 @@ use super::channel::Notice;
 use super::id::{Id, Phase, State};
 use super::sockaddr;
 use crate::errno::{Errno, Result, or_minus_one};
+use crate::explain::invalid;
 use crate::ibverbs::{HOP_LIMIT, PORT};
 
 /// In a path record: the value is exact, and not a bound.
@@ -68,7 +69,7 @@ impl Id {
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
         let state = &mut *self.state();
         if state.phase != Phase::New {
-            return Err(Errno::INVALID);
+            return Err(invalid("rdma_bind_addr", "the id has an address already"));
         }
         let address = canonical(address);
         // As on Linux, loopback chooses no device yet. libfabric lists the devices only if it sees that.
@@ -137,7 +138,10 @@ impl Id {
     pub fn resolve_address(self: &Arc<Self>, source: Option<SocketAddr>, remote: SocketAddr) -> Result<()> {
         let source = source.or(self.state().local).map(canonical);
         if source.is_some_and(|source| source.is_ipv4() != canonical(remote).is_ipv4()) {
-            return Err(Errno::INVALID);
+            return Err(invalid(
+                "rdma_resolve_addr",
+                "the source and the destination are of different families",
+            ));
         }
         // An active side's port only informs the peer, so one that we choose needs no reservation.
         if let Some(source) = source.filter(|source| source.port() != 0 && self.state().phase == Phase::New) {
@@ -145,7 +149,10 @@ impl Id {
         }
         let mut state = self.state();
         if !matches!(state.phase, Phase::New | Phase::Bound) {
-            return Err(Errno::INVALID);
+            return Err(invalid(
+                "rdma_resolve_addr",
+                "the id has been used; make a new one for each connection",
+            ));
         }
         let notice = match self.find_route(state.local.or(source), canonical(remote)) {
             Ok((adapter, route)) => {
@@ -189,7 +196,7 @@ impl Id {
     pub fn resolve_route(self: &Arc<Self>) -> Result<()> {
         let mut state = self.state();
         let (Phase::AddressResolved, Some(adapter)) = (state.phase, state.adapter) else {
-            return Err(Errno::INVALID);
+            return Err(invalid("rdma_resolve_route", "call it once, after RDMA_CM_EVENT_ADDR_RESOLVED"));
         };
         // Programs are ready for a route to fail here, and often not for `rdma_connect` to.
         let way = state.route.map(|route| veroce_device::Route::new(route.local.ip(), route.remote.ip()));
