@@ -11,6 +11,10 @@ pub struct Crowd {
     pub in_flight: u64,
     /// The new data that this QP may send. It may always resend.
     pub turn: Turn,
+    /// When any QP last learnt of a delivery to the receiver.
+    pub delivered_at: Instant,
+    /// When the latest packet was sent that any QP has timed there and back.
+    pub answered: Instant,
 }
 
 /// How much new data a QP in a crowd may send.

@@ -38,6 +38,7 @@ struct Peer {
     spell: (u64, Instant),
     /// When the latest packet known to have arrived was sent.
     answered: Instant,
+    delivered_at: Instant,
     /// When the first in line may scout, unless something is delivered before.
     scouts_at: Instant,
     may_scout: bool,
@@ -80,6 +81,7 @@ impl Peers {
             least_rtt: None,
             spell: (0, Instant::ZERO),
             answered: Instant::ZERO,
+            delivered_at: Instant::ZERO,
             scouts_at: Instant::ZERO,
             may_scout: false,
         };
@@ -115,7 +117,7 @@ impl Peers {
         if turn != Turn::Wait && std::mem::take(&mut share.is_in_line) {
             peer.line.pop_front();
         }
-        Crowd { in_flight, turn }
+        Crowd { in_flight, turn, delivered_at: peer.delivered_at, answered: peer.answered }
     }
 
     /// Notes where a QP stands once it has sent what it could. Returns a QP whose turn has come.
@@ -127,6 +129,9 @@ impl Peers {
         // The count ends when the QP fails.
         let delivered =
             flight.delivered.saturating_sub(std::mem::replace(&mut share.delivered, flight.delivered));
+        if delivered > 0 {
+            peer.delivered_at = now;
+        }
         if delivered > 0 || peer.in_flight == 0 {
             peer.on_life(now, delivered, self.most_queued);
         }

@@ -62,7 +62,13 @@ impl Retry {
     pub fn expire(&mut self, now: Instant, link: &Link) -> Result<(), Failure> {
         (self.last_try, self.tries) = (now, self.tries.saturating_add(1));
         let silence = now.since(self.silent_since);
-        if self.tries > link.retry_count.into() && link.patience.is_some_and(|patience| silence >= patience) {
+        // Other QPs are only now hearing of what they sent when we did, so our answer may be in the same queue.
+        let is_queued = |patience: Nanos| {
+            now.since(link.crowd.delivered_at) < patience
+                && link.crowd.answered.since(self.silent_since) < patience / 2
+        };
+        let is_spent = |patience| silence >= patience && !is_queued(patience);
+        if self.tries > link.retry_count.into() && link.patience.is_some_and(is_spent) {
             return Err(Failure::RetriesExceeded(silence.into()));
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! A QP among others that send to the same receiver.
 
-use veroce_proto::{Crowd, Status, Turn};
+use veroce_proto::{Crowd, Instant, Status, Turn};
 
 use crate::rig::{PROTOCOLS, Pair, Setup, Verdict, ms, packets, psn};
 
@@ -9,7 +9,7 @@ fn data_packets(pair: &Pair) -> usize {
 }
 
 fn crowd(turn: Turn) -> Crowd {
-    Crowd { in_flight: 1 << 20, turn }
+    Crowd { in_flight: 1 << 20, turn, ..Crowd::default() }
 }
 
 #[test]
@@ -79,9 +79,25 @@ fn a_flight_says_since_when_nobody_has_answered() {
 fn runs_are_longer_where_others_keep_the_paths_busy() {
     for (in_flight, runs) in [(0, 8), (70_000, 4), (500_000, 1)] {
         let mut pair = Setup::veroce().set("cc", "none:window=70000").pair();
-        pair.a.qp.set_crowd(Crowd { in_flight, turn: Turn::Full });
+        pair.a.qp.set_crowd(Crowd { in_flight, ..Crowd::default() });
         pair.a.post_write(packets(64));
         pair.flush();
         assert_eq!(pair.link.log.iter().filter(|seen| seen.header.bth.ack_request).count(), runs);
+    }
+}
+
+#[test]
+fn a_qp_outwaits_a_queue_that_others_are_still_coming_out_of() {
+    // With no lag, the others' later packets are answered, so this QP's peer is at fault.
+    for (lag, gives_up_within) in [(ms(0), ms(530)..ms(600)), (ms(1000), ms(1260)..ms(1330))] {
+        let mut pair = Pair::veroce();
+        pair.link.drop_all(|_| true);
+        pair.a.post_write(1);
+        while pair.a.failure().is_none() {
+            let answered = Instant::ZERO + pair.elapsed().saturating_sub(lag);
+            pair.a.qp.set_crowd(Crowd { delivered_at: pair.now, answered, ..Crowd::default() });
+            pair.run_for(ms(10));
+        }
+        assert!(gives_up_within.contains(&pair.elapsed()), "{:?}", pair.elapsed());
     }
 }
