@@ -38,6 +38,10 @@ const WARY_ROUNDS: u32 = 48;
 const CALM_ROUNDS: u32 = 4;
 /// The least window, in packets. Under one packet, the window is a pace.
 const MIN_PACKETS: f64 = 1.0 / 32.0;
+/// A longer round trip than this is the path's, and not the hosts'.
+const LONG_RTT: f64 = 4e6;
+/// How much faster than a window for each round trip a long path is paced.
+const PACE_GAIN: f64 = 1.5;
 /// How long the least round trip is trusted, so that a longer route is not taken for a queue for ever.
 const BASE_RTT_LIFE: Nanos = Nanos(10_000_000_000);
 
@@ -240,7 +244,10 @@ impl Algorithm for Window {
         }
         // A window of a few packets is too coarse to hold a rate, so it is paced as well.
         let is_small = self.window < 4.0 * self.packet && self.rtt > 0.0;
-        let rate = is_small.then(|| Rate::from_bps((self.window * 8e9 / self.rtt) as u64));
+        // So is one that a long path holds and the receiver could not, should it arrive in a clump.
+        let is_long = self.window > self.receive_capacity / 2.0 && self.base_rtt().min(self.rtt) > LONG_RTT;
+        let gain = if is_small { Some(1.0) } else { is_long.then_some(PACE_GAIN) };
+        let rate = gain.map(|gain| Rate::from_bps((gain * self.window * 8e9 / self.rtt) as u64));
         Limit { window: (self.window + if is_small { self.packet } else { 0.0 }) as u64, rate }
     }
 

@@ -168,6 +168,17 @@ fn a_small_receive_buffer_is_not_overrun() {
 }
 
 #[test]
+fn a_small_receive_buffer_does_not_limit_a_long_path() {
+    let mut lab = Lab::direct(0);
+    lab.settings.platform.receive_capacity = Some(208 << 10);
+    let mut lab = lab.start(Workload::WRITES);
+    lab.network.routes[0].extra_delay = ms(25);
+    lab.processes[1].stall = Some((us(300), ms(5)));
+    lab.run_for(3 * SECOND);
+    expect!("capped buffers on a long path, Mbit/s", lab.measure(SECOND).goodput(), 500.0..);
+}
+
+#[test]
 fn slow_packet_signals_alone_move_traffic_off_a_delayed_path() {
     // Fixed weights and a fixed window leave the signals as the only thing that can.
     let delayed_share = |threshold| {
