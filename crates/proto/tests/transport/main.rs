@@ -7,6 +7,7 @@ mod hostile;
 mod lab;
 mod model;
 mod order;
+mod outages;
 mod receiving;
 mod reliability;
 mod rig;

@@ -455,3 +455,19 @@ fn a_path_longer_than_the_first_timeout_is_not_taken_for_a_congested_one() {
         assert!(pair.elapsed() < 20 * ms(200), "{protocol}: {:?}", pair.elapsed());
     }
 }
+
+#[test]
+fn a_lost_tail_goes_again_at_once_though_the_path_has_become_quicker() {
+    let mut pair = plain().pair();
+    pair.link.delay = ms(10);
+    let mut pair = pair.warmed_up();
+    pair.link.drop_all(|_| true);
+    pair.a.post_write(packets(300));
+    pair.run_for(ms(200));
+    pair.link.mend();
+    pair.link.delay = ms(9);
+    let mended = pair.elapsed();
+    pair.run_until(|pair| pair.a.qp.send_backlog().0 == 0);
+    assert_eq!(pair.a.failure(), None);
+    assert!(pair.elapsed() - mended < ms(200), "{:?}", pair.elapsed() - mended);
+}

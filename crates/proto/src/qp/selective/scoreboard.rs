@@ -288,6 +288,11 @@ impl Scoreboard {
         let rtt = net.now.since(sent.time);
         // An answer that comes too soon after a retransmission is the original's, and says nothing of this path.
         if sent.is_resent && rtt < net.soonest_answer() {
+            // Or the path has become quicker. A probe's holes have waited a timeout either way, and must not each
+            // wait another.
+            if self.probed.contains(&Some(self.unacked + index as u32)) {
+                net.arrivals.delivered = net.arrivals.delivered.max(sent.order);
+            }
             return true;
         }
         let path = &mut net.congestion.paths[sent.path];
