@@ -1,6 +1,7 @@
 """Real engines from Debian's packages, unmodified: Open MPI, UCX, libfabric, qperf and fio."""
 
 import json
+import os
 import re
 import subprocess
 from collections import Counter
@@ -103,6 +104,23 @@ def test_fi_pingpong(placement, endpoint):
     need_programs("fi_pingpong")
     client, _ = placement.converse(47592, "fi_pingpong", "-p", "verbs", "-e", endpoint, "-c", "-I", 10)
     assert len(re.findall(r"^\S+ +10 +=10 ", client.stdout, re.M)) >= 3, client
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("placement", ["two-hosts"], indirect=True)
+def test_a_crowded_poller_sees_the_last_message_before_the_disconnection(placement):
+    """libfabric crashes if it finds a message after it has been told that the connection ended."""
+    need_programs("fi_pingpong", "taskset")
+    near, far = placement.client, placement.server
+    command = ["fi_pingpong", "-p", "verbs", "-e", "rdm", "-S", 64, "-I", 3]
+    # The rivals must be in the server's session, or the scheduler never yields to them.
+    crowd = "while [ -e /proc/$$/fd/0 ]; do :; done & " * 2 + 'exec "$@"'
+    core = min(os.sched_getaffinity(0))
+    for _ in range(20):
+        server = far.start("taskset", "-c", core, "sh", "-c", crowd, "sh", "veroce", "run", "--", *command)
+        server.wait_for_port(47592)
+        near.run("veroce", "run", "--impair", "delay=1ms", "--", *command, far.address)
+        assert re.search(r"^64 +3 +=3 ", server.wait().stdout, re.M)
 
 
 @everywhere

@@ -119,7 +119,7 @@ impl CompletionQueue {
     #[inline]
     pub fn poll(&self, max: usize, mut take: impl FnMut(Completion)) -> Result<usize, Error> {
         let shared = self.0.device.shared();
-        let mut taken = 0;
+        let (mut taken, mut has_yielded) = (0, false);
         loop {
             let mut engine = shared.lock_politely()?;
             let mut idle_polls = 0;
@@ -135,8 +135,12 @@ impl CompletionQueue {
             if count == 0 {
                 let overrun = (taken == 0 && cq.has_overrun && cq.entries.is_empty()).then_some(cq.depth);
                 drop(engine);
-                if idle_polls > POLLS_BEFORE_YIELDING {
+                if idle_polls > POLLS_BEFORE_YIELDING && !has_yielded {
+                    // Milliseconds may pass here, so look again. A program that is told of an empty queue
+                    // and then of a disconnection concludes that no message came before it.
                     std::thread::yield_now();
+                    has_yielded = true;
+                    continue;
                 }
                 return overrun.map_or(Ok(taken), |depth| Err(Error::Overrun(depth)));
             }
