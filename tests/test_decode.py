@@ -84,7 +84,7 @@ def test_tunnels_and_mirrors_give_the_packet_inside(local, scapy):
     from scapy.contrib.erspan import ERSPAN_II, ERSPAN_III, ERSPAN_PlatformSpecific
     from scapy.contrib.geneve import GENEVE, GeneveOptions
     from scapy.layers.inet import IP, UDP
-    from scapy.layers.inet6 import IPv6
+    from scapy.layers.inet6 import IPv6, IPv6ExtHdrDestOpt, IPv6ExtHdrHopByHop, IPv6ExtHdrSegmentRouting
     from scapy.layers.l2 import GRE, Ether
     from scapy.layers.vxlan import VXLAN
 
@@ -99,6 +99,10 @@ def test_tunnels_and_mirrors_give_the_packet_inside(local, scapy):
         v4 / UDP(dport=6081) / GENEVE(proto=0x6558, options=[GeneveOptions(data=bytes(8))]) / frame,
         v4 / GRE(proto=0x0800, chksum_present=1, key_present=1) / packet,
         link / IPv6(src="fd00::1", dst="fd00::2", nh=4) / packet,
+        # Linux adds the option that limits nesting to its IPv6 tunnels.
+        v6 / IPv6ExtHdrDestOpt(nh=4) / packet,
+        v6 / IPv6ExtHdrHopByHop() / IPv6ExtHdrSegmentRouting(addresses=["fd00::2", "fd00::9"], nh=4) / packet,
+        v6 / IPv6ExtHdrSegmentRouting(addresses=["fd00::2"], nh=143) / frame,
         v4 / GRE(proto=0x88BE) / frame,
         mirror / frame,
         mirror / bytes(vxlan),
@@ -111,7 +115,7 @@ def test_tunnels_and_mirrors_give_the_packet_inside(local, scapy):
     assert {(it["source"], it["dscp"], it["psn"], it["payload_len"]) for it in records} == {
         ("10.0.0.1", 24, 77, 256)
     }
-    assert [it["icrc"] for it in records] == ["ok"] * 9 + ["unchecked"]
+    assert [it["icrc"] for it in records] == ["ok"] * 12 + ["unchecked"]
 
 
 @pytest.mark.parametrize("snap_length", [65535, 80])

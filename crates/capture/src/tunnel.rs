@@ -1,12 +1,15 @@
 //! Frames inside frames: overlay networks, and the remote mirror ports that switches capture with.
 
-use etherparse::{IpNumber, Ipv4HeaderSlice, Ipv6HeaderSlice, UdpHeaderSlice};
+use etherparse::{IpNumber, Ipv4HeaderSlice, Ipv6HeaderSlice, Ipv6RawExtHeaderSlice, UdpHeaderSlice};
 
 use crate::link::{IPV4, IPV6, Link, LinkType, word};
 
 /// The standard port, and the one that Linux uses unless told otherwise.
 const VXLAN_PORTS: [u16; 2] = [4789, 8472];
 const GENEVE_PORT: u16 = 6081;
+
+/// What SRv6 puts before a whole frame.
+const ETHERNET_IN_IP: IpNumber = IpNumber(143);
 
 const BRIDGED_ETHERNET: u16 = 0x6558;
 const ERSPAN_I_OR_II: u16 = 0x88BE;
@@ -31,6 +34,7 @@ pub fn open<'a>(outer: &Link<'a>) -> Option<Inner<'a>> {
     let (ether_type, bytes) = match protocol {
         IpNumber::IPV4 => (IPV4, bytes),
         IpNumber::IPV6 => (IPV6, bytes),
+        ETHERNET_IN_IP => (BRIDGED_ETHERNET, bytes),
         IpNumber::GRE => gre(bytes)?,
         IpNumber::UDP => udp_overlay(bytes)?,
         _ => return None,
@@ -55,13 +59,26 @@ fn ip_payload<'a>(link: &Link<'a>) -> Option<(IpNumber, &'a [u8])> {
         }
         IPV6 => {
             let ip = Ipv6HeaderSlice::from_slice(link.payload).ok()?;
-            (ip.next_header(), ip.slice().len(), ip.slice().len() + usize::from(ip.payload_length()))
+            let (protocol, start) = skip_extensions(link.payload, ip.next_header(), ip.slice().len())?;
+            (protocol, start, ip.slice().len() + usize::from(ip.payload_length()))
         }
         _ => return None,
     };
     // A batch over 64 KiB states no length.
     let end = if end > start { end.min(link.payload.len()) } else { link.payload.len() };
     Some((protocol, &link.payload[start..end]))
+}
+
+/// What follows IPv6's options and routing headers, such as SRv6's, and where it starts.
+fn skip_extensions(packet: &[u8], mut next: IpNumber, mut start: usize) -> Option<(IpNumber, usize)> {
+    while let IpNumber::IPV6_HEADER_HOP_BY_HOP
+    | IpNumber::IPV6_ROUTE_HEADER
+    | IpNumber::IPV6_DESTINATION_OPTIONS = next
+    {
+        let header = Ipv6RawExtHeaderSlice::from_slice(&packet[start..]).ok()?;
+        (next, start) = (header.next_header(), start + header.slice().len());
+    }
+    Some((next, start))
 }
 
 fn udp_overlay(datagram: &[u8]) -> Option<(u16, &[u8])> {
