@@ -39,6 +39,36 @@ CASE(a_shared_queue_warns_at_its_limit) {
     close_end(&b);
 }
 
+CASE(a_shared_queue_takes_only_the_keys_of_its_own_domain) {
+    struct end a = open_end((struct shape){0}), b = open_end((struct shape){0});
+    struct ibv_pd *pd = ibv_alloc_pd(b.context);
+    struct ibv_mr *of_the_qp = b.mr, *of_the_queue = ibv_reg_mr(pd, b.buffer, BUFFER, ALL_ACCESS);
+    CHECK(of_the_queue && !ibv_destroy_qp(b.qp));
+    CHECK(b.srq = ibv_create_srq(pd, &(struct ibv_srq_init_attr){.attr = {DEPTH, 1, 0}}));
+    struct ibv_qp_init_attr qp = {
+        .send_cq = b.cq, .recv_cq = b.cq, .srq = b.srq, .cap = {1, 0, 1, 0, 0}, .qp_type = IBV_QPT_RC};
+    CHECK(b.qp = ibv_create_qp(b.pd, &qp));
+    connect_to(&a, address_of(&b));
+    connect_to(&b, address_of(&a));
+
+    b.mr = of_the_queue;
+    post_receive(&b, 0, 8);
+    send_bytes(&a, 8, 0);
+    complete(&b, IBV_WC_SUCCESS);
+    b.mr = of_the_qp;
+    post_receive(&b, 0, 8);
+    struct ibv_sge sge = piece(&a, 0, 8);
+    post(&a, request(&a, IBV_WR_SEND, &sge, 0));
+    complete(&b, IBV_WC_LOC_PROT_ERR);
+    complete(&a, IBV_WC_REM_OP_ERR);
+
+    close_end(&a);
+    CHECK(!ibv_destroy_qp(b.qp) && !ibv_destroy_srq(b.srq) && !ibv_dereg_mr(of_the_queue) && !ibv_dealloc_pd(pd));
+    qp.srq = b.srq = NULL;
+    CHECK(b.qp = ibv_create_qp(b.pd, &qp));
+    close_end(&b);
+}
+
 CASE(a_channel_wakes_only_as_asked) {
     struct end a, b;
     open_pair(&a, &b, (struct shape){0});

@@ -33,6 +33,12 @@ pub trait Memory {
     /// Checks the key, the rights and the bounds. Any remote right in `access` makes `key` an rkey.
     fn locate(&mut self, key: u32, address: u64, len: u32, access: Access) -> Result<Place, Fault>;
 
+    /// The same for a receive request's buffer, whose key is of the shared receive queue's domain if there is one.
+    #[inline]
+    fn locate_receive(&mut self, key: u32, address: u64, len: u32) -> Result<Place, Fault> {
+        self.locate(key, address, len, Access::LOCAL_WRITE)
+    }
+
     /// Fills `place` with `bytes`, which are as many.
     fn store(&mut self, place: Place, bytes: &[u8]);
 

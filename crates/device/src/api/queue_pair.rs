@@ -74,11 +74,8 @@ impl ProtectionDomain {
         spec.shared_receive = shared.is_some();
         let device = self.device();
         let attached = Attachments {
-            user: User {
-                qpn: Qpn::default(),
-                domain: self.id(),
-                receive_domain: shared.map_or(self, |shared| &shared.0.domain).id(),
-            },
+            user: User { qpn: Qpn::default(), domain: self.id() },
+            receive_domain: shared.map_or(self, |shared| &shared.0.domain).id(),
             send_cq: send_cq.key_on(device)?,
             receive_cq: receive_cq.key_on(device)?,
             srq: shared.map(|shared| shared.0.key),

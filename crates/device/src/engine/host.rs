@@ -7,7 +7,7 @@ use veroce_proto::{
 };
 use veroce_wire::icrc;
 
-use super::keys::{Keys, User};
+use super::keys::{DomainId, Keys, User};
 use super::queues::{Cqs, Srq};
 use crate::memory;
 use crate::net::Network;
@@ -31,6 +31,8 @@ pub(crate) struct Resources {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Attachments {
     pub user: User,
+    /// The domain of its receive buffers: its shared receive queue's, or else its own.
+    pub receive_domain: DomainId,
     pub send_cq: usize,
     pub receive_cq: usize,
     pub srq: Option<usize>,
@@ -46,6 +48,12 @@ impl Memory for QpHost<'_> {
     #[inline]
     fn locate(&mut self, key: u32, address: u64, len: u32, access: Access) -> Result<Place, Fault> {
         self.resources.keys.locate(&self.attached.user, key, address, len, access)
+    }
+
+    #[inline]
+    fn locate_receive(&mut self, key: u32, address: u64, len: u32) -> Result<Place, Fault> {
+        let user = User { domain: self.attached.receive_domain, ..self.attached.user };
+        self.resources.keys.locate(&user, key, address, len, Access::LOCAL_WRITE)
     }
 
     #[inline]

@@ -61,8 +61,6 @@ struct Entry {
 pub(crate) struct User {
     pub qpn: Qpn,
     pub domain: DomainId,
-    /// The domain of its shared receive queue, whose buffers it fills.
-    pub receive_domain: DomainId,
 }
 
 #[derive(Debug, Default)]
@@ -182,9 +180,7 @@ impl Keys {
                 return Err(Fault::Domain);
             }
         }
-        if grant.domain != user.domain
-            && !(grant.domain == user.receive_domain && access == Access::LOCAL_WRITE)
-        {
+        if grant.domain != user.domain {
             return Err(Fault::Domain);
         }
         if !grant.access.contains(access) {

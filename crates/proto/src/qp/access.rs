@@ -18,16 +18,26 @@ pub(super) fn total_len(sges: &[Sge]) -> u64 {
 pub(super) fn locate(
     memory: &mut impl Memory,
     sges: &[Sge],
-    (mut offset, mut len): (u32, u32),
+    range: (u32, u32),
     access: Access,
+    places: &mut Places,
+) -> Result<(), Violation> {
+    locate_by(|key, address, len| memory.locate(key, address, len, access), sges, range, places)
+}
+
+/// The same, with `find` for each piece's key, address and length.
+#[inline]
+pub(super) fn locate_by(
+    mut find: impl FnMut(u32, u64, u32) -> Result<Place, Fault>,
+    sges: &[Sge],
+    (mut offset, mut len): (u32, u32),
     places: &mut Places,
 ) -> Result<(), Violation> {
     for sge in sges {
         let part = sge.len.saturating_sub(offset).min(len);
         if part > 0 {
             let address = sge.address.wrapping_add(offset.into());
-            let place = memory.locate(sge.lkey, address, part, access);
-            places.push(place.map_err(|fault| Violation {
+            places.push(find(sge.lkey, address, part).map_err(|fault| Violation {
                 key: sge.lkey,
                 address,
                 len: part.into(),

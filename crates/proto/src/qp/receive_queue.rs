@@ -8,8 +8,8 @@ use veroce_wire::{Header, Kind};
 use super::Cx;
 use super::access::{self, Places, Refusal};
 use crate::{
-    Access, Completed, Completion, DatagramSource, Failure, Host, MAX_MESSAGE, PostError, QpSpec,
-    ReceiveRequest, Status, Violation,
+    Completed, Completion, DatagramSource, Failure, Host, MAX_MESSAGE, PostError, QpSpec, ReceiveRequest,
+    Status, Violation,
 };
 
 /// The most requests that one QP may claim from a shared queue for messages that are not yet complete.
@@ -79,7 +79,8 @@ impl ReceiveQueue {
         if end > room {
             return Err(Failure::ReceiveTooShort(end, room).into());
         }
-        let found = access::locate(host, sges, (offset as u32, len as u32), Access::LOCAL_WRITE, places);
+        let find = |key, address, len| host.locate_receive(key, address, len);
+        let found = access::locate_by(find, sges, (offset as u32, len as u32), places);
         Ok(found.map_err(Failure::ReceiveMemory)?)
     }
 
