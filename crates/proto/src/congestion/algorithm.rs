@@ -61,6 +61,8 @@ pub struct Ack {
 pub struct Loss {
     /// Their bytes.
     pub bytes: u32,
+    /// The bytes sent after them that go-back-N must send again too. Any of those may also have been lost.
+    pub discarded: u64,
     /// When the last of them was sent.
     pub sent: Instant,
     /// How it became known.

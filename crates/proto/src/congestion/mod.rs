@@ -13,6 +13,7 @@ mod fabric;
 mod none;
 mod pace;
 mod paths;
+mod reroute;
 mod rtt;
 mod status;
 mod window;

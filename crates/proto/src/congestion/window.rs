@@ -13,6 +13,7 @@
 
 use std::time::Duration;
 
+use super::reroute::{Finding, Reroute};
 use super::{Ack, Algorithm, Definition, Environment, Limit, Loss, LossCause, Parameters};
 use crate::time::Nanos;
 use crate::units::{Rate, parse_duration, parse_size};
@@ -30,16 +31,29 @@ const FULL_SHARE_AT: f64 = 3.5;
 const LOSS_KEEP: f64 = 0.75;
 /// The share of a round's bytes whose loss is congestion, even with no queue to show for it.
 const HEAVY_LOSS: f64 = 0.25;
+/// Go-back-N hides how many packets were lost. But whatever the cause, a window is too large if more than this
+/// share of it is thrown away.
+const MOST_WASTED: f64 = 0.5;
+/// A window of so few packets costs little to send again, and a smaller one would wait for more timeouts.
+const CHEAP_PACKETS: f64 = 32.0;
+/// The weight of one loss in the running share of bytes thrown away.
+const WASTE_GAIN: f64 = 0.25;
 /// The weight of one round in the running share of marked bytes.
 const MARK_GAIN: f64 = 0.25;
 /// The rounds for which growth stays careful after a mark.
 const WARY_ROUNDS: u32 = 48;
+/// On a path that is longer than this, careful growth goes by the clock and not by the round.
+const CAREFUL_STEP_TIME: f64 = 20e6;
 /// The rounds with no sign of congestion after which the window grows by a share of itself.
 const CALM_ROUNDS: u32 = 4;
 /// The least window, in packets. Under one packet, the window is a pace.
 const MIN_PACKETS: f64 = 1.0 / 32.0;
+/// A long path's least window is larger, so that no more than this passes between packets, or else a round trip.
+const SLOWEST_PACE: f64 = 20e6;
 /// A longer round trip than this is the path's, and not the hosts'.
 const LONG_RTT: f64 = 4e6;
+/// On a long path, a larger window is paced.
+const LARGEST_CLUMP: f64 = 256.0 * 1024.0;
 /// How much faster than a window for each round trip a long path is paced.
 const PACE_GAIN: f64 = 1.5;
 /// How long the least round trip is trusted, so that a longer route is not taken for a queue for ever.
@@ -70,13 +84,17 @@ fn build(given: &mut Parameters<'_>, environment: &Environment) -> Result<Box<dy
         calm_rounds: 0,
         wary_rounds: 0,
         marked: 0.0,
+        wasted: 0.0,
+        acked_since_loss: 0.0,
         rtt: platform.base_rtt.map_or(0.0, |rtt| rtt.as_nanos() as f64),
         base_rtt: [Nanos(u64::MAX); 2],
         base_rtt_since: Instant::ZERO,
         loss_ceiling: f64::MAX,
         last_loss_cut: Instant::ZERO,
+        last_ack: Instant::ZERO,
         draining_until: None,
         doubt: Doubt { base_rtt: 0.0, wait: 0, rounds_left: if bdp.is_some() { u64::MAX } else { 0 } },
+        reroute: bdp.is_none().then(Reroute::default),
         round: Round::default(),
     }))
 }
@@ -96,6 +114,9 @@ struct Window {
     wary_rounds: u32,
     /// The running share of bytes that were marked.
     marked: f64,
+    /// The running share of bytes that go-back-N had to send again, and those acknowledged since it last did.
+    wasted: f64,
+    acked_since_loss: f64,
     /// The last round's mean round trip.
     rtt: f64,
     /// The least round trip of this period and of the last.
@@ -104,9 +125,12 @@ struct Window {
     /// The window at the last congestive loss. Growth is careful near it.
     loss_ceiling: f64,
     last_loss_cut: Instant,
+    last_ack: Instant,
     /// It sends next to nothing until then, so that its part of the queue empties.
     draining_until: Option<Instant>,
     doubt: Doubt,
+    /// None where the platform knows how long its paths are.
+    reroute: Option<Reroute>,
     round: Round,
 }
 
@@ -139,6 +163,7 @@ struct Round {
     marked: f64,
     lost: f64,
     cnps: u32,
+    least_rtt: Option<Nanos>,
     rtt_sum: f64,
     rtt_weight: f64,
     most_in_flight: f64,
@@ -149,13 +174,23 @@ impl Window {
         self.base_rtt[0].min(self.base_rtt[1]).0 as f64
     }
 
+    /// The same, but zero until a round has ended.
+    fn path_rtt(&self) -> f64 {
+        self.base_rtt().min(self.rtt)
+    }
+
     fn queue_delay(&self) -> f64 {
         (self.rtt - self.base_rtt()).max(0.0)
     }
 
     /// The queueing delay that we put up with: a long path is allowed a longer queue.
     fn target(&self) -> f64 {
-        self.target.max(self.base_rtt().min(self.rtt) / 4.0)
+        self.target.max(self.path_rtt() / 4.0)
+    }
+
+    /// A window of a few packets is too coarse to hold a rate, so it is paced as well.
+    fn is_small(&self) -> bool {
+        self.window < 4.0 * self.packet && self.rtt > 0.0
     }
 
     fn measure(&mut self, now: Instant, rtt: Nanos, bytes: f64) {
@@ -166,6 +201,7 @@ impl Window {
             (self.base_rtt, self.base_rtt_since) = ([rtt, self.base_rtt[0]], now);
         }
         self.base_rtt[0] = self.base_rtt[0].min(rtt);
+        self.round.least_rtt = Some(self.round.least_rtt.map_or(rtt, |least| least.min(rtt)));
         self.round.rtt_sum += rtt.0 as f64 * bytes;
         self.round.rtt_weight += bytes;
     }
@@ -174,11 +210,26 @@ impl Window {
         self.draining_until = Some(now + Nanos((self.rtt * 1.25) as u64));
     }
 
-    fn end_round(&mut self) {
+    fn follow_route(&mut self, now: Instant, round: &Round) {
+        let target = self.target();
+        let (Some(reroute), Some(least)) = (&mut self.reroute, round.least_rtt) else { return };
+        let is_troubled = round.lost + round.marked > 0.0 || round.cnps > 0;
+        match reroute.end_round(least.0 as f64, is_troubled, target) {
+            Finding::Nothing => {}
+            Finding::HoldBack => self.drain(now),
+            Finding::Longer(rtt) => {
+                (self.base_rtt, self.base_rtt_since) = ([Nanos(rtt as u64); 2], now);
+                (self.starting, self.loss_ceiling) = (true, f64::MAX);
+            }
+        }
+    }
+
+    fn end_round(&mut self, now: Instant) {
         let round = std::mem::take(&mut self.round);
         if round.rtt_weight > 0.0 {
             self.rtt = round.rtt_sum / round.rtt_weight;
         }
+        self.follow_route(now, &round);
         // A CNP stands for all the marks since the one before it.
         let marked = if round.cnps > 0 { 1.0 } else { round.marked / round.acked };
         self.marked += MARK_GAIN * (marked - self.marked);
@@ -193,7 +244,8 @@ impl Window {
         let for_delay = 1.0 - DELAY_GAIN * (delay - allowed).max(0.0) / rtt;
         let for_marks = if marked > 0.0 { 1.0 - self.marked.max(surely_marked) / 2.0 } else { 1.0 };
         let keep = for_delay.min(for_marks).max(MAX_CUT);
-        let is_used = 2.0 * round.most_in_flight >= self.window;
+        // A paced QP that waits in line sends one packet a turn, so it could never show that it needs more.
+        let is_used = 2.0 * round.most_in_flight >= self.window || self.is_small();
         if keep < 1.0 {
             (self.starting, self.calm_rounds) = (false, 0);
             self.window = self.window.min(2.0 * round.most_in_flight.max(self.share)) * keep;
@@ -207,7 +259,8 @@ impl Window {
 
     /// Growth that is slow enough to be safe in a full buffer. It favours small windows, which makes flows converge.
     fn careful_step(&self) -> f64 {
-        ((self.window * self.packet).sqrt() / 18.0).min(self.window / 8.0)
+        let steps = (self.path_rtt() / CAREFUL_STEP_TIME).max(1.0);
+        (steps * (self.window * self.packet).sqrt() / 18.0).min(self.window / 8.0)
     }
 
     /// `fullness` is the queueing delay as a share of the target.
@@ -233,7 +286,8 @@ impl Window {
     }
 
     fn set(&mut self, window: f64) {
-        self.window = window.clamp(MIN_PACKETS * self.packet, self.max);
+        let packets = (self.path_rtt() / SLOWEST_PACE).clamp(MIN_PACKETS, 1.0);
+        self.window = window.clamp(packets * self.packet, self.max);
     }
 }
 
@@ -242,10 +296,10 @@ impl Algorithm for Window {
         if self.draining_until.is_some() {
             return Limit { window: self.window.min(2.0 * self.packet) as u64, rate: None };
         }
-        // A window of a few packets is too coarse to hold a rate, so it is paced as well.
-        let is_small = self.window < 4.0 * self.packet && self.rtt > 0.0;
-        // So is one that a long path holds and the receiver could not, should it arrive in a clump.
-        let is_long = self.window > self.receive_capacity / 2.0 && self.base_rtt().min(self.rtt) > LONG_RTT;
+        let is_small = self.is_small();
+        // A buffer could not take what a long path holds, should it arrive in a clump.
+        let is_long =
+            self.window > LARGEST_CLUMP.min(self.receive_capacity / 2.0) && self.path_rtt() > LONG_RTT;
         let gain = if is_small { Some(1.0) } else { is_long.then_some(PACE_GAIN) };
         let rate = gain.map(|gain| Rate::from_bps((gain * self.window * 8e9 / self.rtt) as u64));
         Limit { window: (self.window + if is_small { self.packet } else { 0.0 }) as u64, rate }
@@ -259,19 +313,20 @@ impl Algorithm for Window {
             self.starting &= rtt.0 as f64 - self.base_rtt() < self.target.max(self.base_rtt() / 4.0);
         }
         if self.draining_until.take_if(|until| *until <= now).is_some() {
-            self.round = Round::default();
+            self.round = Round { least_rtt: self.round.least_rtt, ..Round::default() };
         }
         if self.round.acked == 0.0 {
             self.round.flight = ack.in_flight as f64;
         }
         self.round.acked += bytes;
+        (self.acked_since_loss, self.last_ack) = (self.acked_since_loss + bytes, now);
         self.round.marked += if ack.marked { bytes } else { 0.0 };
         self.round.most_in_flight = self.round.most_in_flight.max(ack.in_flight as f64);
         if self.round.acked > 0.0
             && self.draining_until.is_none()
             && self.round.acked + self.round.lost >= self.round.flight
         {
-            self.end_round();
+            self.end_round(now);
         }
     }
 
@@ -286,11 +341,16 @@ impl Algorithm for Window {
             (self.starting, self.calm_rounds) = (false, 0);
             return self.set((self.window - f64::from(loss.bytes)).max(self.window * MAX_CUT));
         }
+        if loss.discarded > 0 {
+            let (discarded, acked) = (loss.discarded as f64, std::mem::take(&mut self.acked_since_loss));
+            self.wasted += WASTE_GAIN * (discarded / (discarded + acked) - self.wasted);
+        }
         if loss.sent <= self.last_loss_cut {
             return;
         }
         let is_heavy = self.round.lost >= (HEAVY_LOSS * self.window).max(4.0 * self.packet);
-        let is_overflow = loss.cause != LossCause::Hole || is_heavy;
+        let is_wasteful = self.wasted > MOST_WASTED && self.window > CHEAP_PACKETS * self.packet;
+        let is_overflow = loss.cause != LossCause::Hole || is_heavy || is_wasteful;
         let (delay, target) = (self.queue_delay(), self.target());
         if delay > 2.0 * target || self.base_rtt() > self.target && self.doubt.is_due(self.base_rtt()) {
             self.drain(now);
@@ -298,13 +358,37 @@ impl Algorithm for Window {
         if !is_overflow && delay <= target {
             return;
         }
+        // Silence from one cut to the next is an outage, which says nothing of what the path holds.
+        let is_outage = loss.cause == LossCause::Timeout && self.last_ack < self.last_loss_cut;
         (self.starting, self.calm_rounds, self.last_loss_cut) = (false, 0, now);
         if is_overflow {
-            self.loss_ceiling = self.window;
+            self.loss_ceiling = if is_outage { f64::MAX } else { self.window };
             self.set((self.window * LOSS_KEEP).max(self.window.min(2.0 * self.packet)));
         } else {
             // It may be noise, so give up only what stands in the queue beyond the target.
             self.set(self.window * LOSS_KEEP.max(1.0 - (delay - target) / self.rtt));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::congestion::Choice;
+    use crate::{Mtu, Platform};
+
+    #[test]
+    fn a_paced_window_outgrows_its_pace_on_one_packet_a_turn() {
+        let environment = Environment { platform: Platform::default(), mtu: Mtu::MAX, contexts: 1 };
+        let mut window = Choice::new(&DEFINITION, "").unwrap().build(&environment);
+        let mut now = Instant::ZERO;
+        for (marked, is_paced) in [(true, true), (false, false)] {
+            for _ in 0..200 {
+                now = now + Duration::from_millis(5);
+                let rtt = Some(Duration::from_micros(100));
+                window.on_ack(now, &Ack { bytes: 4096, in_flight: 4096, rtt, marked });
+            }
+            assert_eq!(window.limit().rate.is_some(), is_paced, "{window:?}");
         }
     }
 }

@@ -9,6 +9,7 @@ mod model;
 mod order;
 mod outages;
 mod receiving;
+mod recovery;
 mod reliability;
 mod rig;
 mod signals;

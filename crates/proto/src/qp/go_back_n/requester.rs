@@ -269,11 +269,9 @@ impl Requester {
 
     fn report_loss(&self, now: Instant, congestion: &mut Congestion, cause: LossCause) {
         if let Some(flight) = self.flight.front() {
-            congestion.lost(
-                now,
-                PathId::default(),
-                &Loss { bytes: flight.cost.into(), sent: flight.sent, cause },
-            );
+            let (bytes, sent) = (flight.cost.into(), flight.sent);
+            let discarded = self.flight.iter().skip(1).map(|flight| u64::from(flight.cost)).sum();
+            congestion.lost(now, PathId::default(), &Loss { bytes, discarded, sent, cause });
         }
     }
 

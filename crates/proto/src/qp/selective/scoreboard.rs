@@ -357,7 +357,7 @@ impl Scoreboard {
             net.congestion.lost(
                 net.now,
                 sent.path,
-                &Loss { bytes: sent.cost.into(), sent: sent.time, cause: LossCause::Timeout },
+                &Loss { bytes: sent.cost.into(), discarded: 0, sent: sent.time, cause: LossCause::Timeout },
             );
         }
     }
@@ -383,7 +383,7 @@ impl Scoreboard {
             net.congestion.lost(
                 net.now,
                 sent.path,
-                &Loss { bytes: sent.cost.into(), sent: sent.time, cause },
+                &Loss { bytes: sent.cost.into(), discarded: 0, sent: sent.time, cause },
             );
         }
         let before = self.unacked + index as u32 - 1;
