@@ -6,6 +6,7 @@
 
 mod aimd;
 mod algorithm;
+mod backstop;
 mod control;
 mod dcqcn;
 mod echo;

@@ -81,3 +81,13 @@ fn go_back_n_does_not_flood_a_shallow_buffer() {
     assert!(measured.goodput() > 0.8 * f64::from(MEGABITS), "{measured:?}");
     assert!(measured.dropped * 100 < measured.sent, "{measured:?}");
 }
+
+#[test]
+fn dcqcn_does_not_flood_a_link_that_never_marks() {
+    for protocol in ["veroce", "rocev2"] {
+        let lab = Lab::routed(1, MEGABITS, 0).set("protocol", protocol).set("cc", "dcqcn");
+        let measured = lab.start(Workload::WRITES).settled().measure(ms(1500));
+        assert!(measured.goodput() > 0.9 * f64::from(MEGABITS), "{measured:?}");
+        assert!(measured.retransmitted_share() < 0.1, "{measured:?}");
+    }
+}
