@@ -1,7 +1,5 @@
 //! What a QP and its host tell each other, where several QPs send to one receiver.
 
-use std::time::Duration;
-
 use crate::Instant;
 
 /// The host's other QPs with the same receiver.
@@ -36,8 +34,6 @@ pub struct Flight {
     pub bytes: u64,
     /// The bytes that it has delivered in all.
     pub delivered: u64,
-    /// The least round trip that it has seen.
-    pub least_rtt: Option<Duration>,
     /// When it sent the latest packet that was timed there and back.
     pub answered: Instant,
     /// When it first retried, if no acknowledgment has come since.

@@ -2,6 +2,7 @@
 //!
 //! Whoever holds the lock does the work: a program's thread in its posts and polls, or else the progress thread.
 
+mod budget;
 mod clock;
 mod explain;
 mod host;

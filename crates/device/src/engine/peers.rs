@@ -11,13 +11,9 @@ use slab::Slab;
 use veroce_proto::{Crowd, Flight, Instant, Turn};
 use veroce_wire::Qpn;
 
+use super::budget::Budget;
 use crate::net::steering;
 
-/// Acknowledgments come in clumps, so a rate is taken over at least this long. It is also as long a queue as the
-/// budget makes, on a path that is slower than the receiver.
-const SPELL: Duration = Duration::from_millis(5);
-/// What may be queued before any rate is known, and however slow the path is.
-const LEAST_QUEUED: u64 = 256 << 10;
 /// A peer that has delivered nothing for this long, beyond two round trips, may be dead; or only the QPs that hold
 /// the budget may be. Those in line then find out, one each `SCOUT_GAP`.
 const SILENCE: Duration = Duration::from_millis(30);
@@ -31,11 +27,8 @@ struct Peer {
     name: Name,
     qps: usize,
     in_flight: u64,
-    budget: u64,
+    budget: Budget,
     line: VecDeque<usize>,
-    least_rtt: Option<Duration>,
-    /// The bytes delivered since this time.
-    spell: (u64, Instant),
     /// When the latest packet known to have arrived was sent.
     answered: Instant,
     delivered_at: Instant,
@@ -76,10 +69,8 @@ impl Peers {
             name,
             qps: 0,
             in_flight: 0,
-            budget: LEAST_QUEUED.min(self.most_queued),
+            budget: Budget::new(self.most_queued),
             line: VecDeque::new(),
-            least_rtt: None,
-            spell: (0, Instant::ZERO),
             answered: Instant::ZERO,
             delivered_at: Instant::ZERO,
             scouts_at: Instant::ZERO,
@@ -110,7 +101,7 @@ impl Peers {
         let in_flight = peer.in_flight - share.in_flight;
         let turn = match peer.line.front() {
             Some(first) if *first != share.qp => Turn::Wait,
-            _ if in_flight < peer.budget => Turn::Full,
+            _ if peer.budget.allows(in_flight) => Turn::Full,
             Some(_) if std::mem::take(&mut peer.may_scout) => Turn::Scout,
             _ => Turn::Wait,
         };
@@ -124,8 +115,10 @@ impl Peers {
     #[inline]
     pub fn account(&mut self, now: Instant, share: &mut Share, flight: Flight) -> Option<usize> {
         let peer = &mut self.all[share.peer];
-        peer.answered = peer.answered.max(flight.answered);
-        peer.least_rtt = peer.least_rtt.into_iter().chain(flight.least_rtt).min();
+        if flight.answered > peer.answered {
+            peer.answered = flight.answered;
+            peer.budget.on_answer(now, flight.answered);
+        }
         // The count ends when the QP fails.
         let delivered =
             flight.delivered.saturating_sub(std::mem::replace(&mut share.delivered, flight.delivered));
@@ -133,12 +126,15 @@ impl Peers {
             peer.delivered_at = now;
         }
         if delivered > 0 || peer.in_flight == 0 {
-            peer.on_life(now, delivered, self.most_queued);
+            peer.on_life(now, delivered);
         }
         // A flight that later packets have overtaken is in no queue.
         let bytes =
             if flight.unanswered_since.is_some_and(|since| since < peer.answered) { 0 } else { flight.bytes };
         peer.in_flight = peer.in_flight - std::mem::replace(&mut share.in_flight, bytes) + bytes;
+        if peer.in_flight == 0 {
+            peer.budget.on_empty(now);
+        }
         if flight.wants_turn && !std::mem::replace(&mut share.is_in_line, true) {
             peer.line.push_back(share.qp);
             self.deadline = Some(self.deadline.map_or(peer.scouts_at, |due| due.min(peer.scouts_at)));
@@ -161,6 +157,7 @@ impl Peers {
             let Some(&first) = peer.line.front() else { continue };
             if peer.scouts_at <= now {
                 (peer.may_scout, peer.scouts_at) = (true, now + SCOUT_GAP);
+                peer.budget.on_empty(now);
                 wake(first);
             }
             self.deadline = Some(self.deadline.map_or(peer.scouts_at, |due| due.min(peer.scouts_at)));
@@ -171,22 +168,14 @@ impl Peers {
 impl Peer {
     #[inline]
     fn next(&self) -> Option<usize> {
-        self.line.front().copied().filter(|_| self.in_flight < self.budget)
+        self.line.front().copied().filter(|_| self.budget.allows(self.in_flight))
     }
 
     /// It has taken `delivered` more bytes, or owes no answer.
     #[inline]
-    fn on_life(&mut self, now: Instant, delivered: u64, most_queued: u64) {
-        let rtt = self.least_rtt.unwrap_or_default();
-        (self.scouts_at, self.may_scout) = (now + SILENCE + rtt + rtt, false);
-        self.spell.0 += delivered;
-        let elapsed = now - self.spell.1;
-        if elapsed >= rtt.max(SPELL) {
-            let bytes_in = |span: Duration| (self.spell.0 as f64 * span.div_duration_f64(elapsed)) as u64;
-            // What is on the wire is in no buffer. Allowing twice that lets the rate double each round trip.
-            self.budget = bytes_in(SPELL).max(LEAST_QUEUED).min(most_queued) + 2 * bytes_in(rtt);
-            self.spell = (0, now);
-        }
+    fn on_life(&mut self, now: Instant, delivered: u64) {
+        (self.scouts_at, self.may_scout) = (now + SILENCE + 2 * self.budget.rtt(), false);
+        self.budget.on_delivery(now, delivered, !self.line.is_empty());
     }
 }
 
@@ -242,23 +231,5 @@ mod tests {
         let answered = Flight { delivered: 1, answered: at(30), wants_turn: true, ..Flight::default() };
         assert_eq!(peers.account(at(31), &mut live, answered), None);
         assert_eq!(peers.account(at(32), &mut dead, retrying), Some(1));
-    }
-
-    #[test]
-    fn the_budget_follows_the_rate_and_the_round_trip() {
-        let mut peers = Peers::new(4_000_000);
-        let (mut share, mut delivered) = (peers.join(0, HOST, Qpn::new(2)), 0);
-        // Each step is a second.
-        for (step, bytes, rtt_micros, budget) in [
-            (1, 125_000_000, 125_000, 625_000 + 31_250_000),
-            (2, 1_000_000, 0, LEAST_QUEUED),
-            (3, 3_000_000_000, 0, 2_000_000),
-        ] {
-            delivered += bytes;
-            let flight =
-                Flight { delivered, least_rtt: Some(Duration::from_micros(rtt_micros)), ..Flight::default() };
-            peers.account(at(1000 * step), &mut share, flight);
-            assert_eq!(peers.all[0].budget, budget);
-        }
     }
 }

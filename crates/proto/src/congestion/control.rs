@@ -187,7 +187,6 @@ impl Congestion {
         Flight {
             bytes: self.in_flight(),
             delivered: self.delivered,
-            least_rtt: self.rtt.is_known().then(|| self.rtt.least.into()),
             answered: self.answered,
             unanswered_since: self.unanswered_since,
             wants_turn: self.is_waiting && link.crowd.turn != Turn::Full,
