@@ -4,7 +4,7 @@ use crate::Platform;
 use crate::time::Nanos;
 
 /// The longest that needless timeouts can make the next one.
-const MAX_FLOOR: Nanos = Nanos(1_000_000_000);
+const MAX_FLOOR: Nanos = Nanos(4_000_000_000);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Rtt {

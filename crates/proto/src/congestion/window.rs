@@ -250,7 +250,8 @@ impl Window {
             (self.starting, self.calm_rounds) = (false, 0);
             self.window = self.window.min(2.0 * round.most_in_flight.max(self.share)) * keep;
         }
-        if is_used && round.lost < HEAVY_LOSS * (round.acked + round.lost) {
+        // With no round trip measured, it may be filling a queue that it cannot see.
+        if is_used && self.rtt > 0.0 && round.lost < HEAVY_LOSS * (round.acked + round.lost) {
             self.window += self.growth(delay / target, keep < 1.0);
         }
         let bdp = round.acked.min(self.window) * self.base_rtt().min(rtt) / rtt;

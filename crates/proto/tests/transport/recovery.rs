@@ -91,3 +91,20 @@ fn dcqcn_does_not_flood_a_link_that_never_marks() {
         assert!(measured.retransmitted_share() < 0.1, "{measured:?}");
     }
 }
+
+/// The shaper's bucket makes the first round trips far shorter than a packet takes once it is spent.
+#[test]
+fn a_slow_link_is_not_filled_with_probes() {
+    for protocol in ["veroce", "rocev2"] {
+        for (megabits, qps) in [(2, 1), (5, 1), (20, 1), (50, 1), (20, 32)] {
+            let mut lab = Lab::routed(1, megabits, 0).set("protocol", protocol);
+            lab.network.routes[0].set_queue(8 << 20);
+            let mut lab = (0..qps).fold(lab, |lab, _| lab.start(Workload::WRITES));
+            lab.run_for(ms(20_000));
+            let measured = lab.measure(ms(10_000));
+            let case = format!("{qps} of {protocol} at {megabits} Mbit/s: {measured:?}");
+            assert!(measured.goodput() > 0.9 * f64::from(megabits), "{case}");
+            assert!(measured.retransmitted_share() < 0.05, "{case}");
+        }
+    }
+}

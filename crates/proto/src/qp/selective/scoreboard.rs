@@ -263,10 +263,12 @@ impl Scoreboard {
     /// The receiver had `psn` twice.
     pub fn on_duplicate(&mut self, net: &mut Network<'_>, psn: Psn) {
         let recent = net.congestion.rtt.rto(&net.settings.platform);
-        if self.probed.contains(&Some(psn)) {
-            net.congestion.rtt.on_duplicate(&net.settings.platform);
-        } else if self.last_resend.is_some_and(|time| net.now.since(time) <= recent) {
+        let has_resent = self.last_resend.is_some_and(|time| net.now.since(time) <= recent);
+        if has_resent && !self.probed.contains(&Some(psn)) {
             net.arrivals.widen(net.now, net.congestion, net.settings);
+        } else {
+            // On a slow link, many more probes may have left since the one that this answers.
+            net.congestion.rtt.on_duplicate(&net.settings.platform);
         }
     }
 

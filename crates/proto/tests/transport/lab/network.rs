@@ -47,6 +47,7 @@ struct Shaper {
     bucket: Bucket,
     queue: VecDeque<(Instant, u32)>,
     queued: u32,
+    capacity: u32,
 }
 
 impl Shaper {
@@ -56,7 +57,7 @@ impl Shaper {
             self.queued -= bytes;
             self.queue.pop_front();
         }
-        if self.queued + bytes > QUEUE {
+        if self.queued + bytes > self.capacity {
             return None;
         }
         let leaves = now + self.bucket.wait(now, bytes);
@@ -78,6 +79,11 @@ pub struct Route {
 }
 
 impl Route {
+    /// Changes the bytes that its queues hold.
+    pub fn set_queue(&mut self, bytes: u32) {
+        self.shapers.iter_mut().for_each(|shaper| shaper.capacity = bytes);
+    }
+
     pub fn set_rate(&mut self, megabits: f64) {
         self.shapers.iter_mut().for_each(|shaper| shaper.bucket.bytes_per_second = megabits * 1e6 / 8.0);
     }
@@ -99,7 +105,8 @@ pub struct Network {
 
 impl Network {
     pub fn new(links: usize, megabits: f64, host_gigabits: u64, seed: u64) -> Self {
-        let shaper = Shaper { bucket: Bucket::shaper(megabits), queue: VecDeque::new(), queued: 0 };
+        let shaper =
+            Shaper { bucket: Bucket::shaper(megabits), queue: VecDeque::new(), queued: 0, capacity: QUEUE };
         let route =
             Route { shapers: [shaper.clone(), shaper], is_cut: false, extra_delay: us(0), carried: 0 };
         let mut rng = Rng::with_seed(seed);
