@@ -385,7 +385,7 @@ mod tests {
         let mut now = Instant::ZERO;
         for (marked, is_paced) in [(true, true), (false, false)] {
             for _ in 0..200 {
-                now = now + Duration::from_millis(5);
+                now += Duration::from_millis(5);
                 let rtt = Some(Duration::from_micros(100));
                 window.on_ack(now, &Ack { bytes: 4096, in_flight: 4096, rtt, marked });
             }
