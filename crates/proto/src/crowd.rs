@@ -21,7 +21,7 @@ pub enum Turn {
     /// What its own window allows.
     #[default]
     Full,
-    /// One packet, if it has none in flight, to learn whether the receiver lives.
+    /// One packet, if it has none in flight: to learn whether the receiver lives, or because it has no more.
     Scout,
     /// None.
     Wait,

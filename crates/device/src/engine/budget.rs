@@ -9,32 +9,54 @@ use veroce_proto::Instant;
 const SPELL: Duration = Duration::from_millis(5);
 /// What may be queued before any rate is known, and however slow the path is.
 const LEAST_QUEUED: u64 = 256 << 10;
-/// The least time, and the fewest round trips, between two checks of the round trip.
-const CHECK_GAP: Duration = Duration::from_secs(1);
-const CHECK_GAP_RTTS: u32 = 32;
+/// The least time, and the fewest round trips, over which a rate must have halved to call for a check.
+const PERIOD: Duration = Duration::from_millis(500);
+const PERIOD_RTTS: u32 = 8;
 
 #[derive(Debug)]
 pub(super) struct Budget {
     bytes: u64,
     /// The most that may wait in the peer's receive buffer.
     most_queued: u64,
+    /// The least round trip of all, the least since a check found the path longer, and the latest.
+    shortest_rtt: Duration,
     least_rtt: Option<Duration>,
-    /// The bytes delivered since this time.
-    spell: (u64, Instant),
+    latest_rtt: Duration,
+    spell: Meter,
+    period: Meter,
+    /// The best period's bytes a second, since the last check.
+    peak: f64,
     check: Check,
 }
 
-/// A path that has become longer looks like a slow one with a queue. So QPs that wait on a slow path now and then
-/// let all that is in flight land, and measure its round trip anew.
+/// A path that has become longer looks like a slower one with a queue. So when the rate has halved, the QPs let
+/// all that is in flight land. If the round trip is no shorter for that, it is the path's.
 #[derive(Clone, Copy, Debug)]
 enum Check {
-    /// Nothing has been delivered yet.
-    NotYet,
-    /// When the last one ended.
-    Done(Instant),
-    Emptying,
+    None,
+    /// It holds the round trip from before.
+    Emptying(Duration),
     /// What was sent from this time on has met no queue of ours.
-    Emptied(Instant),
+    Emptied(Duration, Instant),
+}
+
+#[derive(Debug, Default)]
+struct Meter {
+    bytes: u64,
+    since: Option<Instant>,
+}
+
+impl Meter {
+    /// Counts bytes. Each time that `span` has passed, it gives their number a second.
+    #[inline]
+    fn add(&mut self, now: Instant, bytes: u64, span: Duration) -> Option<f64> {
+        self.bytes += bytes;
+        let elapsed = now - *self.since.get_or_insert(now);
+        (elapsed >= span).then(|| {
+            self.since = Some(now);
+            std::mem::take(&mut self.bytes) as f64 / elapsed.as_secs_f64()
+        })
+    }
 }
 
 impl Budget {
@@ -42,9 +64,13 @@ impl Budget {
         Self {
             bytes: LEAST_QUEUED.min(most_queued),
             most_queued,
+            shortest_rtt: Duration::MAX,
             least_rtt: None,
-            spell: (0, Instant::ZERO),
-            check: Check::NotYet,
+            latest_rtt: Duration::ZERO,
+            spell: Meter::default(),
+            period: Meter::default(),
+            peak: 0.0,
+            check: Check::None,
         }
     }
 
@@ -56,45 +82,55 @@ impl Budget {
     /// Whether a QP may send, beside so many bytes in flight.
     #[inline]
     pub fn allows(&self, in_flight: u64) -> bool {
-        in_flight < self.bytes && !matches!(self.check, Check::Emptying)
+        in_flight < self.bytes && !matches!(self.check, Check::Emptying(_))
+    }
+
+    /// The same for a lone packet, which may go a little beyond.
+    pub fn allows_one_more(&self, in_flight: u64) -> bool {
+        in_flight < 2 * self.bytes
     }
 
     /// Nothing is in flight, or what is seems to be lost.
     #[inline]
     pub fn on_empty(&mut self, now: Instant) {
-        if let Check::Emptying = self.check {
-            self.check = Check::Emptied(now);
+        if let Check::Emptying(before) = self.check {
+            self.check = Check::Emptied(before, now);
         }
     }
 
     /// A packet that was `sent` then has been answered.
     #[inline]
     pub fn on_answer(&mut self, now: Instant, sent: Instant) {
-        if matches!(self.check, Check::Emptied(since) if sent >= since) {
-            (self.least_rtt, self.check) = (None, Check::Done(now));
+        let rtt = now - sent;
+        if let Check::Emptied(before, since) = self.check
+            && sent >= since
+        {
+            self.least_rtt.take_if(|_| rtt >= before * 7 / 8);
+            self.check = Check::None;
         }
-        self.least_rtt = Some(self.least_rtt.unwrap_or(Duration::MAX).min(now - sent));
+        self.least_rtt = Some(self.least_rtt.map_or(rtt, |least| least.min(rtt)));
+        (self.shortest_rtt, self.latest_rtt) = (self.shortest_rtt.min(rtt), rtt);
     }
 
     /// The peer has taken `bytes` more. `is_wanted` says that QPs wait in line.
     #[inline]
     pub fn on_delivery(&mut self, now: Instant, bytes: u64, is_wanted: bool) {
-        self.spell.0 += bytes;
-        let (elapsed, rtt) = (now - self.spell.1, self.rtt());
-        if elapsed < rtt.max(SPELL) {
-            return;
+        let rtt = self.rtt();
+        self.period.bytes += bytes;
+        let Some(rate) = self.spell.add(now, bytes, rtt.max(SPELL)) else { return };
+        let bytes_in = |rate: f64, span: Duration| (rate * span.as_secs_f64()) as u64;
+        // What is on the wire is in no buffer. Allowing twice that lets the rate double each round trip. But what
+        // a check added may be another's queue, and two who doubled each other's would never stop.
+        let on_wire = bytes_in(rate, rtt + self.shortest_rtt.min(rtt));
+        self.bytes = bytes_in(rate, SPELL).max(LEAST_QUEUED).min(self.most_queued) + on_wire;
+
+        let Some(rate) = self.period.add(now, 0, PERIOD.max(rtt * PERIOD_RTTS)) else { return };
+        self.peak = self.peak.max(rate);
+        // At higher rates the budget still grows with the rate, so the path is not why it fell.
+        let is_at_least = bytes_in(rate, SPELL) < LEAST_QUEUED;
+        if is_wanted && is_at_least && rate < self.peak / 2.0 {
+            (self.check, self.peak) = (Check::Emptying(self.latest_rtt), rate);
         }
-        let bytes_in = |span: Duration| (self.spell.0 as f64 * span.div_duration_f64(elapsed)) as u64;
-        // What is on the wire is in no buffer. Allowing twice that lets the rate double each round trip.
-        self.bytes = bytes_in(SPELL).max(LEAST_QUEUED).min(self.most_queued) + 2 * bytes_in(rtt);
-        let is_slow = bytes_in(SPELL) < LEAST_QUEUED;
-        self.spell = (0, now);
-        let gap = CHECK_GAP.max(rtt * CHECK_GAP_RTTS);
-        self.check = match self.check {
-            Check::NotYet => Check::Done(now),
-            Check::Done(then) if is_wanted && is_slow && now - then >= gap => Check::Emptying,
-            check => check,
-        };
     }
 }
 
@@ -106,9 +142,15 @@ mod tests {
         Instant::ZERO + Duration::from_millis(millis)
     }
 
+    fn started() -> Budget {
+        let mut budget = Budget::new(2_000_000);
+        budget.on_delivery(at(0), 0, false);
+        budget
+    }
+
     #[test]
     fn it_follows_the_rate_and_the_round_trip() {
-        let mut budget = Budget::new(2_000_000);
+        let mut budget = started();
         for (millis, bytes, rtt, expected) in [
             (1000, 125_000_000, 125, 625_000 + 31_250_000),
             (2000, 1_000_000, 0, LEAST_QUEUED),
@@ -121,20 +163,24 @@ mod tests {
     }
 
     #[test]
-    fn only_an_empty_path_shows_that_it_has_become_longer() {
-        let mut budget = Budget::new(2_000_000);
-        budget.on_answer(at(10), at(9));
-        for millis in (40..=1040).step_by(40) {
+    fn a_path_is_longer_only_if_emptying_it_changes_nothing() {
+        for (when_empty, expected) in [(40, 40), (20, 1)] {
+            let mut budget = started();
+            for (second, rtt, bytes) in
+                [(1, 1, 60_000_000), (2, 8, 45_000_000), (3, 8, 45_000_000), (4, 40, 6_000_000)]
+            {
+                assert!(budget.allows(0));
+                budget.on_answer(at(1000 * second), at(1000 * second - rtt));
+                budget.on_delivery(at(1000 * second), bytes, true);
+            }
+            assert!(!budget.allows(0));
+            budget.on_empty(at(4040));
+            budget.on_answer(at(4050), at(4010));
+            budget.on_answer(at(4040 + when_empty), at(4040));
+            assert_eq!(budget.rtt(), Duration::from_millis(expected));
+            // It checks once for each fall.
+            budget.on_delivery(at(5000), 6_000_000, true);
             assert!(budget.allows(0));
-            budget.on_answer(at(millis), at(millis - 40));
-            budget.on_delivery(at(millis), LEAST_QUEUED, true);
         }
-        assert!(!budget.allows(0));
-        budget.on_empty(at(1080));
-        assert!(budget.allows(0));
-        budget.on_answer(at(1100), at(1030));
-        assert_eq!(budget.rtt(), Duration::from_millis(1));
-        budget.on_answer(at(1120), at(1080));
-        assert_eq!(budget.rtt(), Duration::from_millis(40));
     }
 }

@@ -94,12 +94,13 @@ impl Peers {
         None
     }
 
-    /// The other QPs, as this one is to see them while it sends.
+    /// The other QPs, as this one is to see them while it sends. One that has only a lone packet to send passes
+    /// the line, or a short message would wait for a whole turn of every bulk QP.
     #[inline]
-    pub fn crowd(&mut self, share: &mut Share) -> Crowd {
+    pub fn crowd(&mut self, share: &mut Share, has_lone_packet: impl FnOnce() -> bool) -> Crowd {
         let peer = &mut self.all[share.peer];
         let in_flight = peer.in_flight - share.in_flight;
-        let turn = match peer.line.front() {
+        let mut turn = match peer.line.front() {
             Some(first) if *first != share.qp => Turn::Wait,
             _ if peer.budget.allows(in_flight) => Turn::Full,
             Some(_) if std::mem::take(&mut peer.may_scout) => Turn::Scout,
@@ -107,6 +108,9 @@ impl Peers {
         };
         if turn != Turn::Wait && std::mem::take(&mut share.is_in_line) {
             peer.line.pop_front();
+        }
+        if turn == Turn::Wait && peer.budget.allows_one_more(in_flight) && has_lone_packet() {
+            turn = Turn::Scout;
         }
         Crowd { in_flight, turn, delivered_at: peer.delivered_at, answered: peer.answered }
     }
@@ -191,7 +195,7 @@ mod tests {
 
     /// Sends `bytes` if the QP has a full turn. Returns its turn, and who is next.
     fn offer(peers: &mut Peers, share: &mut Share, bytes: u64) -> (Turn, Option<usize>) {
-        let turn = peers.crowd(share).turn;
+        let turn = peers.crowd(share, || false).turn;
         let wants_turn = turn != Turn::Full;
         let flight = Flight { bytes: if wants_turn { 0 } else { bytes }, wants_turn, ..Flight::default() };
         (turn, peers.account(at(0), share, flight))
@@ -216,6 +220,18 @@ mod tests {
     }
 
     #[test]
+    fn a_lone_packet_passes_the_line_up_to_twice_the_budget() {
+        for (held, turn) in [(150, Turn::Scout), (200, Turn::Wait)] {
+            let mut peers = Peers::new(200);
+            let [mut a, mut b, mut ping] = [0, 1, 2].map(|qp| peers.join(qp, HOST, Qpn::new(2)));
+            offer(&mut peers, &mut a, held);
+            offer(&mut peers, &mut b, 100);
+            assert_eq!(peers.crowd(&mut ping, || true).turn, turn);
+            assert_eq!(offer(&mut peers, &mut a, 100), (Turn::Wait, Some(1)));
+        }
+    }
+
+    #[test]
     fn a_silent_flight_holds_the_budget_until_a_scout_is_answered() {
         let mut peers = Peers::new(200);
         let [mut dead, mut live] = [0, 1].map(|qp| peers.join(qp, HOST, Qpn::new(2)));
@@ -227,7 +243,7 @@ mod tests {
         assert_eq!(peers.deadline(), Some(at(30)));
         let mut woken = Vec::new();
         peers.on_timer(at(30), |qp| woken.push(qp));
-        assert_eq!((woken, peers.crowd(&mut live).turn), (vec![1], Turn::Scout));
+        assert_eq!((woken, peers.crowd(&mut live, || false).turn), (vec![1], Turn::Scout));
         let answered = Flight { delivered: 1, answered: at(30), wants_turn: true, ..Flight::default() };
         assert_eq!(peers.account(at(31), &mut live, answered), None);
         assert_eq!(peers.account(at(32), &mut dead, retrying), Some(1));

@@ -28,7 +28,8 @@ impl Engine {
         {
             let entry = &mut self.qps.all[key];
             if let Some(share) = &mut entry.share {
-                entry.qp.set_crowd(self.peers.crowd(share));
+                let crowd = self.peers.crowd(share, || entry.qp.has_lone_packet());
+                entry.qp.set_crowd(crowd);
             }
             entry.deferred_bytes = 0;
             let may_wait = defer == Defer::All || defer == Defer::Conversations && entry.is_conversing;

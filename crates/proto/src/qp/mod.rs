@@ -148,6 +148,12 @@ impl Qp {
         (sends.len(), sends.len() - sends.started())
     }
 
+    /// Whether its only send request has yet to start, and is one packet.
+    pub fn has_lone_packet(&self) -> bool {
+        let is_short = |request: &request::Request| request.len <= self.link.mtu.bytes();
+        self.send_backlog() == (1, 1) && self.queues.sends.iter().all(is_short)
+    }
+
     /// Whether it has sent all that it must before it can say that it has drained.
     pub fn is_draining(&self) -> bool {
         self.state == QpState::Draining && self.queues.sends.started() > 0
