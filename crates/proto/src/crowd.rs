@@ -1,5 +1,7 @@
 //! What a QP and its host tell each other, where several QPs send to one receiver.
 
+use std::time::Duration;
+
 use crate::Instant;
 
 /// The host's other QPs with the same receiver.
@@ -13,6 +15,8 @@ pub struct Crowd {
     pub delivered_at: Instant,
     /// When the latest packet was sent that any QP has timed there and back.
     pub answered: Instant,
+    /// That packet's round trip, or zero if they have nothing in flight. This QP's packets wait in the same queue.
+    pub rtt: Duration,
 }
 
 /// How much new data a QP in a crowd may send.

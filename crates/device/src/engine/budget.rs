@@ -79,6 +79,11 @@ impl Budget {
         self.least_rtt.unwrap_or_default()
     }
 
+    #[inline]
+    pub fn latest_rtt(&self) -> Duration {
+        self.latest_rtt
+    }
+
     /// Whether a QP may send, beside so many bytes in flight.
     #[inline]
     pub fn allows(&self, in_flight: u64) -> bool {
@@ -116,22 +121,25 @@ impl Budget {
     #[inline]
     pub fn on_delivery(&mut self, now: Instant, bytes: u64, is_wanted: bool) {
         let rtt = self.rtt();
-        self.period.bytes += bytes;
-        let Some(rate) = self.spell.add(now, bytes, rtt.max(SPELL)) else { return };
-        let bytes_in = |rate: f64, span: Duration| (rate * span.as_secs_f64()) as u64;
-        // What is on the wire is in no buffer. Allowing twice that lets the rate double each round trip. But what
-        // a check added may be another's queue, and two who doubled each other's would never stop.
-        let on_wire = bytes_in(rate, rtt + self.shortest_rtt.min(rtt));
-        self.bytes = bytes_in(rate, SPELL).max(LEAST_QUEUED).min(self.most_queued) + on_wire;
-
-        let Some(rate) = self.period.add(now, 0, PERIOD.max(rtt * PERIOD_RTTS)) else { return };
-        self.peak = self.peak.max(rate);
-        // At higher rates the budget still grows with the rate, so the path is not why it fell.
-        let is_at_least = bytes_in(rate, SPELL) < LEAST_QUEUED;
-        if is_wanted && is_at_least && rate < self.peak / 2.0 {
-            (self.check, self.peak) = (Check::Emptying(self.latest_rtt), rate);
+        if let Some(rate) = self.spell.add(now, bytes, rtt.max(SPELL)) {
+            // What is on the wire is in no buffer. Allowing twice that lets the rate double each round trip. But
+            // what a check added may be another's queue, and two who doubled each other's would never stop.
+            let on_wire = bytes_in(rate, rtt + self.shortest_rtt.min(rtt));
+            self.bytes = bytes_in(rate, SPELL).max(LEAST_QUEUED).min(self.most_queued) + on_wire;
+        }
+        if let Some(rate) = self.period.add(now, bytes, PERIOD.max(rtt * PERIOD_RTTS)) {
+            self.peak = self.peak.max(rate);
+            // At higher rates the budget still grows with the rate, so the path is not why it fell.
+            let is_slow = bytes_in(rate, SPELL) < LEAST_QUEUED;
+            if is_wanted && is_slow && rate < self.peak / 2.0 {
+                (self.check, self.peak) = (Check::Emptying(self.latest_rtt), rate);
+            }
         }
     }
+}
+
+fn bytes_in(bytes_per_second: f64, span: Duration) -> u64 {
+    (bytes_per_second * span.as_secs_f64()) as u64
 }
 
 #[cfg(test)]
@@ -167,7 +175,7 @@ mod tests {
         for (when_empty, expected) in [(40, 40), (20, 1)] {
             let mut budget = started();
             for (second, rtt, bytes) in
-                [(1, 1, 60_000_000), (2, 8, 45_000_000), (3, 8, 45_000_000), (4, 40, 6_000_000)]
+                [(1, 1, 60_000_000), (2, 8, 45_000_000), (3, 8, 31_000_000), (4, 40, 6_000_000)]
             {
                 assert!(budget.allows(0));
                 budget.on_answer(at(1000 * second), at(1000 * second - rtt));

@@ -112,7 +112,16 @@ impl Peers {
         if turn == Turn::Wait && peer.budget.allows_one_more(in_flight) && has_lone_packet() {
             turn = Turn::Scout;
         }
-        Crowd { in_flight, turn, delivered_at: peer.delivered_at, answered: peer.answered }
+        Crowd { turn, ..self.crowd_for_timer(share) }
+    }
+
+    /// The same, as it is to see them when a timer ends. That gives it no turn.
+    #[inline]
+    pub fn crowd_for_timer(&self, share: &Share) -> Crowd {
+        let peer = &self.all[share.peer];
+        let in_flight = peer.in_flight - share.in_flight;
+        let rtt = if in_flight > 0 { peer.budget.latest_rtt() } else { Duration::ZERO };
+        Crowd { in_flight, turn: Turn::Wait, delivered_at: peer.delivered_at, answered: peer.answered, rtt }
     }
 
     /// Notes where a QP stands once it has sent what it could. Returns a QP whose turn has come.

@@ -95,7 +95,11 @@ impl Engine {
     #[inline]
     pub(super) fn run_timers(&mut self, now: Instant) {
         while let Some(key) = self.qps.next_expired(now) {
-            let (qp, mut host) = self.qps.all[key].split(now, &mut self.resources);
+            let entry = &mut self.qps.all[key];
+            if let Some(share) = &entry.share {
+                entry.qp.set_crowd(self.peers.crowd_for_timer(share));
+            }
+            let (qp, mut host) = entry.split(now, &mut self.resources);
             let retries =
                 |qp: &Qp| qp.counters().timeouts + qp.counters().tail_probes + qp.counters().prompts_sent;
             let before = retries(qp);

@@ -4,7 +4,9 @@ use crate::Platform;
 use crate::time::Nanos;
 
 /// The longest that needless timeouts can make the next one.
-const MAX_FLOOR: Nanos = Nanos(4_000_000_000);
+const MAX_FLOOR: Nanos = Nanos(1_000_000_000);
+/// The same, once a round trip has been measured again.
+const MAX_LASTING_FLOOR: Nanos = Nanos(20_000_000);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Rtt {
@@ -12,9 +14,12 @@ pub(crate) struct Rtt {
     pub smoothed: Nanos,
     pub variation: Nanos,
     pub least: Nanos,
-    /// A packet that was resent gives no sample, so timeouts that are too short would never learn better. Until
-    /// the next sample, each that proves needless doubles this least wait.
+    /// A packet that was resent gives no sample, so timeouts that are too short would never learn better. Each
+    /// that proves needless doubles this least wait.
     floor: Nanos,
+    /// Samples only wear the floor down. Between sockets the delays that cause timeouts come again and again,
+    /// and the samples in between do not show them.
+    floor_lasts: bool,
     has_timed_out: bool,
 }
 
@@ -25,7 +30,9 @@ impl Rtt {
             self.variation = (self.variation * 3 + Nanos(self.smoothed.0.abs_diff(sample.0))) / 4;
             self.smoothed = (self.smoothed * 7 + sample) / 8;
             self.least = self.least.min(sample);
-            (self.floor, self.has_timed_out) = (Nanos(0), false);
+            let floor =
+                if self.floor_lasts { self.floor.min(MAX_LASTING_FLOOR) * 255 / 256 } else { Nanos(0) };
+            (self.floor, self.has_timed_out) = (floor, false);
         } else {
             *self = Self { smoothed: sample, variation: sample / 2, least: sample, ..Self::default() };
         }
@@ -36,10 +43,11 @@ impl Rtt {
         self.has_timed_out = true;
     }
 
-    /// The peer has had a packet twice.
-    pub fn on_duplicate(&mut self, platform: &Platform) {
+    /// The peer has had a packet twice. `was_late` says that the first answer came, and so had not been lost.
+    pub fn on_duplicate(&mut self, platform: &Platform, was_late: bool) {
         if std::mem::take(&mut self.has_timed_out) {
             self.floor = (self.tail_probe(platform) * 2).min(MAX_FLOOR);
+            self.floor_lasts = was_late && platform.base_rtt.is_none();
         }
     }
 

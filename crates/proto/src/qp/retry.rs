@@ -50,6 +50,7 @@ impl Retry {
     /// When the next try is due, if the first is due after `wait` and each doubles it.
     #[inline]
     pub fn deadline(&self, link: &Link, wait: Nanos) -> Instant {
+        let wait = wait.max(Nanos::from(link.crowd.rtt) * 2);
         if self.tries == 0 {
             return self.last_try + wait;
         }

@@ -101,3 +101,24 @@ fn a_qp_outwaits_a_queue_that_others_are_still_coming_out_of() {
         assert!(gives_up_within.contains(&pair.elapsed()), "{:?}", pair.elapsed());
     }
 }
+
+#[test]
+fn a_qp_does_not_retry_within_the_round_trip_that_others_see() {
+    for protocol in PROTOCOLS {
+        let mut pair = Pair::new(protocol).warmed_up();
+        pair.link.delay = ms(100);
+        pair.a.qp.set_crowd(Crowd { rtt: ms(150), ..crowd(Turn::Full) });
+        pair.a.post_write(packets(8));
+        pair.run_until_idle();
+        assert_eq!((pair.a.statuses(), pair.link.retransmitted()), (vec![Status::Success], vec![]));
+    }
+}
+
+#[test]
+fn only_a_single_short_request_is_a_lone_packet() {
+    for (lens, is_lone) in [(vec![packets(1)], true), (vec![packets(1) + 1], false), (vec![1, 1], false)] {
+        let mut pair = Pair::veroce();
+        lens.into_iter().for_each(|len| _ = pair.a.post_write(len));
+        assert_eq!(pair.a.qp.has_lone_packet(), is_lone);
+    }
+}

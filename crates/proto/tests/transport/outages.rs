@@ -41,3 +41,15 @@ fn no_outage_leaves_a_transfer_crawling() {
         assert!(taken < ms(150) + round_trip * 40, "seed {seed}: {taken:?}, at {round_trip:?} a round trip");
     }
 }
+
+#[test]
+fn a_silent_peer_is_not_sent_whole_windows() {
+    for protocol in PROTOCOLS {
+        let mut pair = Setup::new(protocol).set("cc", "none:window=1MiB").pair().warmed_up();
+        pair.link.drop_all(|_| true);
+        pair.a.post_write(packets(100));
+        pair.run_for(ms(300));
+        let (resent, timeouts) = (pair.link.retransmitted().len() as u64, pair.a.qp.counters().timeouts);
+        assert!(timeouts > 10 && resent <= 100 + 4 * timeouts, "{protocol}: {resent} in {timeouts} timeouts");
+    }
+}

@@ -62,6 +62,20 @@ fn an_rnr_wait_suspends_recovery_and_is_no_congestion() {
     assert_eq!(pair.a.statuses(), [Status::Success; 40]);
 }
 
+#[test]
+fn a_receiver_that_is_ready_for_one_is_not_sent_all() {
+    let mut pair = Pair::veroce().warmed_up();
+    (0..40).for_each(|_| _ = pair.a.post_send(64));
+    for _ in 0..40 {
+        pair.run_for(ms(2));
+        pair.b.post_receive(64);
+    }
+    pair.run_until_idle();
+    assert_eq!(pair.a.statuses(), [Status::Success; 40]);
+    let resent = pair.link.retransmitted().len();
+    assert!(resent < 40 * 10, "{resent}");
+}
+
 fn sharing(receives: usize) -> Pair {
     let mut pair = plain().with(|setup| setup.spec.shared_receive = true).pair();
     (0..receives).for_each(|_| _ = pair.b.post_receive(8));

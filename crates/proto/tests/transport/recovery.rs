@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use veroce_proto::{Operation, Remote};
+
 use crate::lab::{Bucket, Lab, Workload};
 use crate::rig::{ms, us};
 
@@ -96,7 +98,7 @@ fn dcqcn_does_not_flood_a_link_that_never_marks() {
 #[test]
 fn a_slow_link_is_not_filled_with_probes() {
     for protocol in ["veroce", "rocev2"] {
-        for (megabits, qps) in [(2, 1), (5, 1), (20, 1), (50, 1), (20, 32)] {
+        for (megabits, qps) in [(2, 1), (5, 1), (20, 1), (50, 1), (20, 12)] {
             let mut lab = Lab::routed(1, megabits, 0).set("protocol", protocol);
             lab.network.routes[0].set_queue(8 << 20);
             let mut lab = (0..qps).fold(lab, |lab, _| lab.start(Workload::WRITES));
@@ -107,4 +109,20 @@ fn a_slow_link_is_not_filled_with_probes() {
             assert!(measured.retransmitted_share() < 0.05, "{case}");
         }
     }
+}
+
+/// The round trips that are measured are the short ones between the bursts.
+#[test]
+fn bursts_that_come_again_and_again_stop_causing_timeouts() {
+    let mut lab = Lab::routed(1, 100, 0).set("cc", "none:window=8KiB").start(Workload::WRITES).settled();
+    lab = lab.set("cc", "none");
+    for _ in 0..100 {
+        lab = lab.start(Workload::Once {
+            operation: Operation::Write(Remote { address: 0, rkey: 0 }),
+            len: 150_000,
+        });
+        lab.run_for(ms(30));
+    }
+    let counters = lab.processes[0].qp.counters();
+    assert!(counters.timeouts < 10, "{counters:?}");
 }

@@ -15,6 +15,8 @@ use crate::{Failure, Host, Incoming, Instant, Operation};
 /// Nothing acknowledges a response, so the requester keeps responses within its window by asking for a long
 /// Read in parts of this size. The parts start at multiples of it, so that a retry is the tail of an earlier request.
 const READ_PART: u32 = 128 << 10;
+/// The packets that go again after a second timeout in a row. They ask as well as a window of them would.
+const SILENT_FLIGHT: usize = 4;
 
 /// One PSN in flight: a request packet, or a response packet that was asked for.
 #[derive(Debug)]
@@ -77,7 +79,8 @@ impl Requester {
             Some(request) => !request.operation.fetches() || self.fetches < link.max_reads,
             None => sends.can_start(link),
         };
-        is_ready && self.flight.len() < RECEIVE_WINDOW as usize && self.retry.rnr_until.is_none()
+        let most = if self.retry.tries > 1 { SILENT_FLIGHT } else { RECEIVE_WINDOW as usize };
+        is_ready && self.flight.len() < most && self.retry.rnr_until.is_none()
     }
 
     pub fn transmit(
@@ -161,7 +164,7 @@ impl Requester {
         if psn.distance_from(self.unacked) >= self.high.distance_from(self.unacked) {
             let is_old = self.unacked.is_after(psn);
             if is_old {
-                congestion.rtt.on_duplicate(&cx.link.settings.platform);
+                congestion.rtt.on_duplicate(&cx.link.settings.platform, true);
             }
             *if is_old { &mut cx.counters.dropped_duplicate } else { &mut cx.counters.dropped_sequence } += 1;
             return Ok(());

@@ -145,6 +145,11 @@ impl Scoreboard {
     }
 
     #[inline]
+    pub fn in_flight(&self) -> u32 {
+        self.in_flight
+    }
+
+    #[inline]
     pub fn has_in_flight(&self) -> bool {
         self.in_flight > 0
     }
@@ -260,15 +265,15 @@ impl Scoreboard {
         is_news
     }
 
-    /// The receiver had `psn` twice.
-    pub fn on_duplicate(&mut self, net: &mut Network<'_>, psn: Psn) {
+    /// The receiver had `psn` twice. `was_late` says that we knew of the first already.
+    pub fn on_duplicate(&mut self, net: &mut Network<'_>, psn: Psn, was_late: bool) {
         let recent = net.congestion.rtt.rto(&net.settings.platform);
         let has_resent = self.last_resend.is_some_and(|time| net.now.since(time) <= recent);
         if has_resent && !self.probed.contains(&Some(psn)) {
             net.arrivals.widen(net.now, net.congestion, net.settings);
         } else {
             // On a slow link, many more probes may have left since the one that this answers.
-            net.congestion.rtt.on_duplicate(&net.settings.platform);
+            net.congestion.rtt.on_duplicate(&net.settings.platform, was_late);
         }
     }
 

@@ -9,6 +9,9 @@ use crate::qp::retry::Retry;
 use crate::qp::{Cx, Link, earliest};
 use crate::{Failure, Host, Instant};
 
+/// The packets in flight once a receiver is ready again. It may have only a few receive requests.
+const FIRST_TRICKLE: u32 = 4;
+
 /// How one transmission of a packet differs from another.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stamp {
@@ -61,6 +64,8 @@ pub(super) struct Sender {
     /// Whether to send again, whatever the window says, aPSN + 1 and the last packet not seen to arrive.
     probes: [bool; 2],
     is_stopped: bool,
+    /// After an RNR NAK, the most packets in flight. It grows with each one that is acknowledged.
+    trickle: Option<u32>,
 }
 
 impl Sender {
@@ -71,6 +76,7 @@ impl Sender {
     #[inline]
     fn may_resend(&self) -> bool {
         self.scoreboard.has_lost()
+            && self.trickles(0)
             && match self.hold {
                 Hold::Nothing => true,
                 Hold::Resends => self.scoreboard.is_first_lost(),
@@ -80,7 +86,13 @@ impl Sender {
 
     #[inline]
     fn may_extend(&self) -> bool {
-        self.scoreboard.len() < RECEIVE_WINDOW && self.hold != Hold::Everything
+        self.scoreboard.len() < RECEIVE_WINDOW && self.hold != Hold::Everything && self.trickles(0)
+    }
+
+    /// Whether a packet may follow those in flight and `more`.
+    #[inline]
+    fn trickles(&self, more: u32) -> bool {
+        self.trickle.is_none_or(|most| self.scoreboard.in_flight() + more < most)
     }
 
     /// Sends a burst, and returns its port.
@@ -140,10 +152,11 @@ impl Sender {
         retransmission: bool,
     ) -> Result<(), Failure> {
         let has_room = self.scoreboard.len() + 1 < RECEIVE_WINDOW;
-        let has_more = self.may_resend() || has_room && messages.has_next(cx.link);
+        let is_wanted = self.may_resend() || has_room && messages.has_next(cx.link);
+        let has_more = is_wanted && self.trickles(1);
         // An acknowledgment that nobody waits for would only slow the reply that carries it.
         burst.lingers =
-            !has_more && !retransmission && net.congestion.rtt.is_known() && messages.is_patient();
+            !is_wanted && !retransmission && net.congestion.rtt.is_known() && messages.is_patient();
         let ack_request = burst.add(cost, has_more || burst.lingers);
         self.scoreboard.launch(net, psn, (msn, cost), burst.path(), ack_request);
         messages.send(cx, msn, psn, Stamp { port: burst.port, ack_request, retransmission })
@@ -152,7 +165,9 @@ impl Sender {
     /// Takes everything before `end` as arrived.
     #[inline]
     pub fn acknowledge(&mut self, net: &mut Network<'_>, end: Psn) {
+        let count = end.distance_from(self.scoreboard.unacked());
         if self.scoreboard.acknowledge(net, end) {
+            self.trickle = self.trickle.map(|most| most + count).filter(|most| *most < RECEIVE_WINDOW);
             self.retry.advance(net.now);
             self.probes = [false; 2];
             if !self.is_stopped {
@@ -164,7 +179,7 @@ impl Sender {
     /// Reads an ACK, a SACK or a Packet Drop NAK. Of another NAK, it reads only that all before it has arrived.
     #[inline]
     pub fn on_ack(&mut self, cx: &mut Cx<'_, impl Host>, net: &mut Network<'_>, header: &Header) {
-        let psn = header.bth.psn;
+        let (psn, unacked) = (header.bth.psn, self.scoreboard.unacked());
         cx.counters.becns_received += u64::from(header.bth.becn);
         match header.aeth.syndrome {
             Syndrome::Ack(_) => self.acknowledge(net, psn + 1),
@@ -183,7 +198,7 @@ impl Sender {
             if self.scoreboard.acknowledge_selectively(net, &header.sack) {
                 self.retry.restart(cx.now);
             } else if header.sack.len == 1 && header.sack.bitmap & 1 == 1 {
-                self.scoreboard.on_duplicate(net, header.sack.start);
+                self.scoreboard.on_duplicate(net, header.sack.start, unacked.is_after(header.sack.start));
             }
         }
         self.scoreboard.find_losses(net);
@@ -197,6 +212,7 @@ impl Sender {
         timer: u8,
     ) -> Result<(), Failure> {
         self.retry.on_rnr(cx, timer)?;
+        self.trickle = Some(FIRST_TRICKLE);
         self.suspend(net);
         Ok(())
     }
