@@ -164,7 +164,8 @@ impl Requester {
         if psn.distance_from(self.unacked) >= self.high.distance_from(self.unacked) {
             let is_old = self.unacked.is_after(psn);
             if is_old {
-                congestion.rtt.on_duplicate(&cx.link.settings.platform, true);
+                // Going back makes several duplicates, whether the first answer was late or lost.
+                congestion.rtt.on_duplicate(&cx.link.settings.platform, false);
             }
             *if is_old { &mut cx.counters.dropped_duplicate } else { &mut cx.counters.dropped_sequence } += 1;
             return Ok(());
