@@ -2,7 +2,8 @@
 //!
 //! It decides once a round trip. While the queue that it meets is under a target it grows; over the
 //! target it shrinks in proportion to the excess, as Swift does; and it shrinks by the share of
-//! packets that are marked, as DCTCP does. Loss with no queue behind it is taken for noise.
+//! packets that are marked, as DCTCP does. Loss with no queue behind it is taken for noise, unless it is
+//! heavy or makes go-back-N throw most of the window away.
 //!
 //! A loss-driven flow such as TCP would starve a rule like that, so a flow may keep a *share* of
 //! bytes in a long queue, however long it is. Over the target it grows only slowly, and loss cuts it,

@@ -15,7 +15,7 @@ use crate::{Failure, Host, Incoming, Instant, Operation};
 /// Nothing acknowledges a response, so the requester keeps responses within its window by asking for a long
 /// Read in parts of this size. The parts start at multiples of it, so that a retry is the tail of an earlier request.
 const READ_PART: u32 = 128 << 10;
-/// The packets that go again after a second timeout in a row. They ask as well as a window of them would.
+/// The packets that go again from the second timeout in a row on. They ask as well as a window of them would.
 const SILENT_FLIGHT: usize = 4;
 
 /// One PSN in flight: a request packet, or a response packet that was asked for.
