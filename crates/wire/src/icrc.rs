@@ -3,6 +3,9 @@
 //!
 //! It covers the IPv4 identification field, which a UDP socket cannot see. [`Icrc::solve_id`] recovers it.
 
+use veroce_crc::multiply;
+use veroce_crc::polynomial::{self, powers, x_to_the};
+
 use crate::Envelope;
 
 /// The ICRC's length on the wire.
@@ -22,7 +25,7 @@ const PLAIN_IPV4_LEN: usize = 20 + 8;
 /// is a correction to one starting value. Each packet then takes one pass, and no copy.
 #[derive(Clone, Copy, Debug)]
 pub struct Icrc {
-    /// The CRC of the masked network headers, with an ID of 0.
+    /// The register after the masked network headers, with an ID of 0.
     start: u32,
     /// With IPv4, the bytes of the network headers from the ID on.
     from_id: Option<u16>,
@@ -75,12 +78,17 @@ impl Icrc {
         if has_udp && let Some(checksum) = headers.last_chunk_mut() {
             *checksum = [0xFF; 2];
         }
-        Self { start: crc32fast::hash(prefix), from_id }
+        Self { start: veroce_crc::update(!0, prefix), from_id }
     }
 
     /// The ICRC of `covered`, the bytes from the BTH to the end of the pad.
     #[inline]
     pub fn compute(&self, ipv4_id: u16, covered: &[u8]) -> u32 {
+        !self.register_after(ipv4_id, covered)
+    }
+
+    #[inline]
+    fn register_after(&self, ipv4_id: u16, covered: &[u8]) -> u32 {
         const PLAIN: u16 = (PLAIN_IPV4_LEN - IPV4_ID) as u16;
         static ID_HIGH: [u32; 256] = multiples(FORWARD_BYTES[PLAIN as usize]);
         static ID_LOW: [u32; 256] = multiples(FORWARD_BYTES[PLAIN as usize - 1]);
@@ -92,9 +100,7 @@ impl Icrc {
             None => 0,
         };
         let for_mask = covered.get(BTH_CONGESTION_BYTE).map_or(0, |byte| UNMASKED[usize::from(!byte)]);
-        let mut crc = crc32fast::Hasher::new_with_initial(self.start ^ for_id ^ for_mask);
-        crc.update(covered);
-        crc.finalize()
+        veroce_crc::update(self.start ^ for_id ^ for_mask, covered)
     }
 
     /// Fills the last four bytes of `packet` with its ICRC.
@@ -102,6 +108,19 @@ impl Icrc {
     pub fn seal(&self, ipv4_id: u16, packet: &mut [u8]) {
         if let Some((covered, stored)) = packet.split_last_chunk_mut() {
             *stored = self.compute(ipv4_id, covered).to_le_bytes();
+        }
+    }
+
+    /// The same as [`seal`](Self::seal), but it reads only the headers, which are what comes before `payload`.
+    #[doc(hidden)]
+    #[inline]
+    pub fn seal_with(&self, ipv4_id: u16, packet: &mut [u8], payload: PayloadCrc) {
+        static FORWARD_WORDS: [u32; PayloadCrc::MAX_LEN / 4 + 1] = powers(x_to_the(32));
+        if let Some((covered, stored)) = packet.split_last_chunk_mut() {
+            let headers =
+                self.register_after(ipv4_id, &covered[..covered.len() - 4 * payload.words as usize]);
+            let advanced = multiply(headers, FORWARD_WORDS[payload.words as usize]);
+            *stored = (!(advanced ^ payload.register)).to_le_bytes();
         }
     }
 
@@ -135,6 +154,33 @@ impl Icrc {
     }
 }
 
+/// A payload's share of the ICRC, which can be taken while it is copied, before the packet's port and ID are known.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct PayloadCrc {
+    words: u32,
+    register: u32,
+}
+
+impl PayloadCrc {
+    /// Below this, joining the shares costs about as much as a second pass.
+    const MIN_LEN: usize = 1024;
+    const MAX_LEN: usize = 4096;
+
+    /// Whether a payload of this length should have one. Such a payload has no pad.
+    #[inline]
+    pub fn suits(len: usize) -> bool {
+        (Self::MIN_LEN..=Self::MAX_LEN).contains(&len) && len.is_multiple_of(4)
+    }
+
+    /// For a payload whose length [suits](Self::suits), and that takes a register of 0 to `register`.
+    #[inline]
+    pub fn new(len: usize, register: u32) -> Self {
+        debug_assert!(Self::suits(len));
+        Self { words: len as u32 / 4, register }
+    }
+}
+
 /// The [`Icrc`] that was last asked for. Making one costs more than a small packet's whole CRC, and in a
 /// conversation it is nearly always the same.
 #[derive(Clone, Copy, Debug, Default)]
@@ -156,42 +202,19 @@ pub fn seal(envelope: &Envelope, ipv4_id: u16, packet: &mut [u8]) {
     Icrc::new(envelope, packet.len()).seal(ipv4_id, packet);
 }
 
-// Polynomials are bit-reversed, as in the CRC's register: the top bit is x^0.
-const POLYNOMIAL: u32 = 0xEDB8_8320;
-const ONE: u32 = 1 << 31;
-
-const fn multiply(mut a: u32, b: u32) -> u32 {
-    let (mut product, mut bit) = (0, 0);
-    while bit < 32 {
-        product ^= a & (b >> (31 - bit) & 1).wrapping_neg();
-        a = a >> 1 ^ POLYNOMIAL & (a & 1).wrapping_neg();
-        bit += 1;
-    }
-    product
-}
-
-const fn powers(base: u32) -> [u32; 257] {
-    let (mut table, mut n) = ([ONE; 257], 1);
-    while n < table.len() {
-        table[n] = multiply(table[n - 1], base);
-        n += 1;
-    }
-    table
-}
-
 /// The product of `factor` and each byte.
 const fn multiples(factor: u32) -> [u32; 256] {
     let (mut table, mut byte) = ([0; 256], 0);
     while byte < table.len() {
-        table[byte] = multiply(byte as u32, factor);
+        table[byte] = polynomial::multiply(byte as u32, factor);
         byte += 1;
     }
     table
 }
 
 /// What feeding a register so many zero bytes multiplies it by, and what undoes that.
-static FORWARD_BYTES: [u32; 257] = powers(ONE >> 8);
-static BACK_BYTES: [u32; 257] = powers(powers(POLYNOMIAL << 1 | 1)[8]);
+static FORWARD_BYTES: [u32; 257] = powers(x_to_the(8));
+static BACK_BYTES: [u32; 257] = powers(x_to_the(-8));
 
 /// Undoes feeding `bytes` zero bytes to a CRC register.
 fn rewind(register: u32, bytes: u16) -> u32 {

@@ -6,7 +6,7 @@ use std::path::Path;
 use pcap_file::pcap::PcapReader;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use veroce_wire::icrc::{self, Icrc};
+use veroce_wire::icrc::{self, Icrc, PayloadCrc};
 use veroce_wire::*;
 
 /// The network headers and the transport bytes of every frame in a folder's captures.
@@ -159,5 +159,17 @@ proptest! {
         let bit = flip.index(packet.len() * 8);
         packet[bit / 8] ^= 1 << (bit % 8);
         prop_assert_eq!(icrc.check(id, &packet), bit / 8 == 4);
+    }
+
+    #[test]
+    fn a_payloads_share_gives_the_same_icrc(
+        protocol in protocol(), ipv6: bool, id: u16, words in 256..=1024usize, congestion: u8,
+    ) {
+        let payload: Vec<_> = (0..words * 4).map(|at| (at * at / 7) as u8).collect();
+        let mut packet = Header::new(Opcode::SEND_ONLY, Qpn::new(7), Psn::new(1)).to_packet(protocol, &payload);
+        packet[4] = congestion;
+        let icrc = Icrc::new(&envelope(protocol, ipv6), packet.len());
+        icrc.seal_with(id, &mut packet, PayloadCrc::new(payload.len(), veroce_crc::update(0, &payload)));
+        prop_assert!(icrc.check(id, &packet));
     }
 }

@@ -12,7 +12,7 @@ use veroce_proto::{
     Access, Atomic, Bind, Completion, Driver, Event, Fault, Host, Instant, Memory, Outgoing, Payload, Place,
     Pool, QpId, ReceiveRequest, Violation,
 };
-use veroce_wire::icrc;
+use veroce_wire::icrc::{self, PayloadCrc};
 
 use super::faults::Faults;
 use super::keys::{DomainId, KeyTable, User};
@@ -170,12 +170,20 @@ impl Host for Resources {
         } else {
             let len = header.packet_len(envelope.protocol, payload_len);
             self.network.set_sender(self.attached.user.qpn);
+            let wants_crc = self.network.wants_payload_crc(payload_len);
             let packet = self.network.push(self.now, &envelope, header.bth.dest_qp, len);
             if !payload_len.is_multiple_of(4) {
                 packet[len - icrc::LEN - 4..][..4].fill(0);
             }
             let at = header.encode(envelope.protocol, payload_len, packet);
-            gather(payload, &mut packet[at..][..payload_len]).inspect_err(|_| self.network.retract(len))
+            let room = &mut packet[at..][..payload_len];
+            match payload {
+                Payload::Places(places) if wants_crc => {
+                    gather_with_crc(places, room).map(|crc| self.network.set_payload_crc(crc))
+                }
+                _ => gather(payload, room),
+            }
+            .inspect_err(|_| self.network.retract(len))
         };
         if let Err(place) = outcome {
             self.gone = Some(place);
@@ -234,4 +242,18 @@ fn gather(payload: Payload<'_>, mut room: &mut [u8]) -> Result<(), Place> {
         }
     }
     Ok(())
+}
+
+/// The same as [`gather`], with the CRC in the same pass.
+#[inline]
+fn gather_with_crc(places: &[Place], mut room: &mut [u8]) -> Result<PayloadCrc, Place> {
+    let (len, mut register) = (room.len(), 0);
+    for place in places {
+        let (piece, rest) = room.split_at_mut(place.len as usize);
+        // SAFETY: the place was located for this packet, and the piece is as long.
+        register =
+            unsafe { memory::load_with_crc(place.address, piece, register) }.map_err(|Unmapped| *place)?;
+        room = rest;
+    }
+    Ok(PayloadCrc::new(len, register))
 }

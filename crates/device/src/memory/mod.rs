@@ -82,6 +82,15 @@ pub(crate) unsafe fn load(address: u64, out: &mut [u8]) -> Result<(), Unmapped> 
     }
 }
 
+/// The same as [`load`], and takes a CRC's register over the bytes in the same pass.
+#[inline]
+pub(crate) unsafe fn load_with_crc(address: u64, out: &mut [u8], mut register: u32) -> Result<u32, Unmapped> {
+    let bytes = address..address + out.len() as u64;
+    // SAFETY: as for `load`.
+    unsafe { guarded(bytes, || register = veroce_crc::copy(register, pointer(address), out)) }?;
+    Ok(register)
+}
+
 /// Copies `bytes` to registered memory at `address`.
 #[inline]
 pub(crate) unsafe fn store(address: u64, bytes: &[u8]) -> Result<(), Unmapped> {

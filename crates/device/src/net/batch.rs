@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use veroce_wire::icrc::Recent;
+use veroce_wire::icrc::{PayloadCrc, Recent};
 use veroce_wire::{Bth, Envelope, Protocol, Qpn, TrafficClass};
 
 /// With its headers, a batch must stay under 64 KiB, or the kernel splits it early.
@@ -18,7 +18,10 @@ pub(super) struct Batch {
     /// The packets that may still join.
     vacancies: usize,
     len: usize,
+    count: usize,
     bytes: Box<[u8]>,
+    /// For each packet, what is already known of its ICRC.
+    payload_crcs: [Option<PayloadCrc>; MAX_PACKETS],
     /// Bits to flip once the ICRCs or the tags are written, as a faulty link would.
     damage: Vec<usize>,
     /// For its packets, and for a short last one.
@@ -42,7 +45,9 @@ impl Batch {
             steering: 0,
             vacancies: 0,
             len: 0,
+            count: 0,
             bytes,
+            payload_crcs: [None; MAX_PACKETS],
             damage: Vec::new(),
             icrcs: Default::default(),
         }
@@ -73,13 +78,20 @@ impl Batch {
             self.vacancies = if alone { 1 } else { (MAX_BYTES / self.segment_len).min(MAX_PACKETS) };
         }
         self.vacancies = if len < self.segment_len { 0 } else { self.vacancies - 1 };
-        self.len += len;
+        self.payload_crcs[self.count] = None;
+        (self.len, self.count) = (self.len + len, self.count + 1);
         &mut self.bytes[self.len - len..self.len]
+    }
+
+    /// Spares the packet that was pushed last a second pass over its payload.
+    #[inline]
+    pub fn set_payload_crc(&mut self, crc: PayloadCrc) {
+        self.payload_crcs[self.count - 1] = Some(crc);
     }
 
     /// Takes back the packet that was pushed last, which has this length.
     pub fn retract(&mut self, len: usize) {
-        (self.len, self.vacancies) = (self.len - len, 0);
+        (self.len, self.count, self.vacancies) = (self.len - len, self.count - 1, 0);
     }
 
     /// Flips one bit of the packet that was pushed last, counted from its end, as it leaves.
@@ -111,7 +123,11 @@ impl Batch {
             if packet.len() < self.segment_len {
                 icrc = self.icrcs[1].get(&self.envelope, packet.len());
             }
-            icrc.seal(index as u16 * id_step, packet);
+            let id = index as u16 * id_step;
+            match self.payload_crcs[index] {
+                Some(payload) => icrc.seal_with(id, packet, payload),
+                None => icrc.seal(id, packet),
+            }
         }
         self.flip_damage();
     }
@@ -126,7 +142,7 @@ impl Batch {
 
     #[inline]
     pub fn clear(&mut self) {
-        self.len = 0;
+        (self.len, self.count) = (0, 0);
         self.damage.clear();
     }
 }

@@ -33,6 +33,7 @@ use std::net::IpAddr;
 use std::os::fd::RawFd;
 
 use veroce_proto::{Impairment, Instant, Settings};
+use veroce_wire::icrc::PayloadCrc;
 use veroce_wire::{Envelope, Protocol, Qpn};
 
 use self::batch::Batch;
@@ -134,6 +135,19 @@ impl Network {
             self.batch_sender = self.sender;
         }
         self.batch.push(envelope, dest_qp, len)
+    }
+
+    /// Whether the CRC of the next packet's payload would be used. A sealed packet has no ICRC, and one that meets
+    /// faults is batched again.
+    #[inline]
+    pub fn wants_payload_crc(&self, payload_len: usize) -> bool {
+        PayloadCrc::suits(payload_len) && !self.is_sealed() && self.impairer.of(self.sender).is_none()
+    }
+
+    /// Gives it for the packet that was pushed last.
+    #[inline]
+    pub fn set_payload_crc(&mut self, crc: PayloadCrc) {
+        self.batch.set_payload_crc(crc);
     }
 
     /// Sends the open batch, and whatever else is due.
