@@ -181,3 +181,27 @@ pub(crate) fn check_mapped(address: usize, len: usize, writable: bool) -> Result
     guard::install();
     if is_mapped { Ok(()) } else { Err(unmapped) }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_with_a_crc_survives_a_fault_at_any_point() {
+        // A multiple of every page size.
+        const HALF: usize = 64 << 10;
+        let buffer = Buffer::new(2 * HALF).unwrap();
+        check_mapped(buffer.address(), 2 * HALF, true).unwrap();
+        let (edge, mut out) = ((buffer.address() + HALF) as u64, [0; 1028]);
+        // SAFETY: the buffer is ours, and nothing refers to it.
+        unsafe {
+            fill(edge - 2048, 2048, 0x5A).unwrap();
+            assert_eq!(libc::mprotect(pointer(edge).cast(), HALF, libc::PROT_NONE), 0);
+            for mapped in 0..out.len() as u64 {
+                assert_eq!(load_with_crc(edge - mapped, &mut out, !0), Err(Unmapped));
+            }
+            assert_eq!(load_with_crc(edge - 1028, &mut out, !0), Ok(!crc32fast::hash(&[0x5A; 1028])));
+        }
+        assert_eq!(out, [0x5A; 1028]);
+    }
+}

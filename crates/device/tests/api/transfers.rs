@@ -61,6 +61,20 @@ fn every_operation_moves_the_right_bytes_in_both_protocols() {
 }
 
 #[test]
+fn a_packet_gathered_from_pieces_has_the_right_icrc() {
+    const LEN: usize = 3 * 4096 + 1024;
+    let device = open(&[("device", "127.0.0.47"), ("protocol", "veroce")]);
+    let (a, b) = pair(&device, LEN);
+    for (seed, [first, second]) in (0..).zip([[1, 2], [7, 70], [63, 4095], [4097, 4162], [5000, LEN - 3]]) {
+        a.memory.write(0, &noise(seed, LEN)).unwrap();
+        let pieces = [0..first, first..second, second..LEN].map(|piece| a.memory.sge(piece));
+        assert_eq!(a.run(Operation::Write(b.memory.remote(0)), &pieces), Status::Success);
+        assert!(b.memory.to_vec(..).unwrap() == noise(seed, LEN));
+    }
+    assert_eq!(device.counters().dropped_icrc, 0);
+}
+
+#[test]
 fn posts_go_out_and_are_served_with_no_call_at_all() {
     let (a, b) = pair(&open(&[]), 4096);
     for index in 0..200 {
