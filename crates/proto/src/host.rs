@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use veroce_wire::{Envelope, Header};
 
-use crate::{Access, Bind, Completion, Failure, Fault, ReceiveRequest, Violation};
+use crate::{Access, Bind, Completion, Failure, Fault, ReceiveRequest, Train, Violation};
 
 /// Memory that has passed its checks, at the host's own address for it. It is good only during the call
 /// into the QP that located it.
@@ -79,6 +79,12 @@ pub trait Memory {
 pub trait Host: Memory {
     /// Puts a packet on the wire.
     fn send(&mut self, packet: Outgoing<'_>);
+
+    /// The same for a train, whose payload is in one piece.
+    #[inline]
+    fn send_train(&mut self, train: &Train<'_>, payload: Place) {
+        train.for_each(payload, |packet| self.send(packet));
+    }
 
     /// Reports the end of a request.
     fn complete(&mut self, completion: Completion);

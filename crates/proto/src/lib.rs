@@ -18,6 +18,7 @@ mod peer;
 mod qp;
 mod settings;
 mod time;
+mod train;
 pub mod units;
 mod work;
 
@@ -34,6 +35,7 @@ pub use settings::{
     nearest, testing,
 };
 pub use time::Instant;
+pub use train::{IncomingTrain, Train};
 pub use work::{
     Access, Bind, Completed, Completion, Data, DatagramSource, Destination, MAX_MESSAGE, Operation,
     PostError, ReceiveRequest, Remote, SendRequest, Sge, Status,

@@ -16,12 +16,14 @@ pub mod icrc;
 mod opcode;
 pub mod sealed;
 mod sequence;
+mod template;
 
 pub use envelope::{Ecn, Envelope, Protocol, TrafficClass};
 pub use extension::{Aeth, AtomicEth, Deth, Feth, Nak, Reth, RttEth, SackEth, Syndrome};
 pub use header::{Bth, Header, Packet, ParseError};
 pub use opcode::{Kind, Layout, Opcode, Position, Service};
 pub use sequence::{Msn, Psn, Qpn, RqMsn};
+pub use template::Template;
 
 /// The Ethernet type of RoCEv1.
 pub const ROCEV1_ETHERTYPE: u16 = 0x8915;

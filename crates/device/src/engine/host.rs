@@ -5,14 +5,16 @@
 
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use slab::Slab;
 use veroce_proto::{
     Access, Atomic, Bind, Completion, Driver, Event, Fault, Host, Instant, Memory, Outgoing, Payload, Place,
-    Pool, QpId, ReceiveRequest, Violation,
+    Pool, QpId, ReceiveRequest, Train, Violation,
 };
 use veroce_wire::icrc::{self, PayloadCrc};
+use veroce_wire::{Envelope, Protocol, Qpn, Template};
 
 use super::faults::Faults;
 use super::keys::{DomainId, KeyTable, User};
@@ -66,6 +68,28 @@ impl Resources {
             key: 0,
             gone: None,
         }
+    }
+
+    /// Adds a packet of `len` bytes to the batch. `write_headers` returns their length.
+    #[inline]
+    fn push_packet(
+        &mut self,
+        (envelope, dest_qp, len): (&Envelope, Qpn, usize),
+        payload: Payload<'_>,
+        write_headers: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<(), Place> {
+        self.network.set_sender(self.attached.user.qpn);
+        let wants_crc = self.network.wants_payload_crc(payload.len());
+        let packet = self.network.push(self.now, envelope, dest_qp, len);
+        let at = write_headers(packet);
+        let room = &mut packet[at..][..payload.len()];
+        match payload {
+            Payload::Places(places) if wants_crc => {
+                gather_with_crc(places, room).map(|crc| self.network.set_payload_crc(crc))
+            }
+            _ => gather(payload, room),
+        }
+        .inspect_err(|_| self.network.retract(len))
     }
 
     #[inline]
@@ -168,22 +192,42 @@ impl Host for Resources {
                 gather(payload, room)
             })
         } else {
-            let len = header.packet_len(envelope.protocol, payload_len);
-            self.network.set_sender(self.attached.user.qpn);
-            let wants_crc = self.network.wants_payload_crc(payload_len);
-            let packet = self.network.push(self.now, &envelope, header.bth.dest_qp, len);
-            if !payload_len.is_multiple_of(4) {
-                packet[len - icrc::LEN - 4..][..4].fill(0);
-            }
-            let at = header.encode(envelope.protocol, payload_len, packet);
-            let room = &mut packet[at..][..payload_len];
-            match payload {
-                Payload::Places(places) if wants_crc => {
-                    gather_with_crc(places, room).map(|crc| self.network.set_payload_crc(crc))
+            let (protocol, dest_qp) = (envelope.protocol, header.bth.dest_qp);
+            let len = header.packet_len(protocol, payload_len);
+            self.push_packet((&envelope, dest_qp, len), payload, |packet| {
+                if !payload_len.is_multiple_of(4) {
+                    packet[len - icrc::LEN - 4..][..4].fill(0);
                 }
-                _ => gather(payload, room),
-            }
-            .inspect_err(|_| self.network.retract(len))
+                header.encode(protocol, payload_len, packet)
+            })
+        };
+        if let Err(place) = outcome {
+            self.gone = Some(place);
+        }
+    }
+
+    #[inline]
+    fn send_train(&mut self, train: &Train<'_>, payload: Place) {
+        self.sent += u64::from(train.packets);
+        if self.faults.is_cut_off {
+            return;
+        }
+        let outcome = if let Some(ring) = self.attached.ring {
+            self.network.rings.push_train(ring, train, |Range { start, end }, headers, room| {
+                train.part(start, end - start).encode(Protocol::Veroce, room.len(), headers);
+                gather(Payload::Places(&[train.place(payload, start, end - start)]), room)
+            })
+        } else {
+            let (template, bth) = (Template::new(train.first, train.mtu.bytes()), &train.first.bth);
+            let len = template.header_len() + train.mtu.bytes() as usize + icrc::LEN;
+            (0..train.packets).try_for_each(|index| {
+                let payload = Payload::Places(&[train.place(payload, index, 1)]);
+                self.push_packet((train.envelope, bth.dest_qp, len), payload, |packet| {
+                    let headers = packet.first_chunk_mut().expect("the least MTU is longer than any headers");
+                    template.write(index, bth.ack_request && index + 1 == train.packets, headers);
+                    template.header_len()
+                })
+            })
         };
         if let Err(place) = outcome {
             self.gone = Some(place);

@@ -3,7 +3,7 @@
 //! Each entry here tests one flag, and otherwise goes straight to the endpoint.
 
 use veroce_proto::{
-    Incoming, Instant, MAX_MESSAGE, QpId, ReceiveRequest, SendRequest, Settings, Sge, Status,
+    Incoming, IncomingTrain, Instant, MAX_MESSAGE, QpId, ReceiveRequest, SendRequest, Settings, Sge, Status,
 };
 
 use super::Engine;
@@ -72,6 +72,12 @@ impl Engine {
             return self.intercept_packet(now, key, packet);
         }
         self.endpoint.receive(now, key, packet, &mut self.resources)
+    }
+
+    /// Offers a QP a train, unless each packet must be seen. Returns whether it was taken.
+    #[inline]
+    pub(super) fn deliver_train(&mut self, now: Instant, key: QpId, train: &IncomingTrain<'_>) -> bool {
+        !self.resources.is_intercepted && self.endpoint.receive_train(now, key, train, &mut self.resources)
     }
 
     #[inline(never)]

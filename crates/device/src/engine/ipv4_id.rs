@@ -20,12 +20,24 @@ pub(crate) struct IdTrust {
 }
 
 impl IdTrust {
+    /// Whether these are IDs that a peer like us uses.
+    #[inline]
+    pub fn are_small(first: u16, count: u16) -> bool {
+        first.saturating_add(count) <= SMALL
+    }
+
+    /// Notes that so many packets in a row had small IDs.
+    #[inline]
+    pub fn count_small(&mut self, count: u16) {
+        (self.small_run, self.large_run) = (self.small_run.saturating_add(count), 0);
+    }
+
     /// Whether a packet whose ICRC is right for `id` is to be believed. Cards speak RoCEv2 and send any ID, so
     /// a RoCEv2 peer starts with the benefit of the doubt.
     #[inline]
     pub fn accepts(&mut self, id: u16, protocol: Protocol) -> bool {
         if id < SMALL {
-            (self.small_run, self.large_run) = (self.small_run.saturating_add(1), 0);
+            self.count_small(1);
             return true;
         }
         self.large_run = self.large_run.saturating_add(1);

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use veroce_proto::{Incoming, Instant, QpId};
+use veroce_proto::{Incoming, Instant, QpId, Train};
 use veroce_wire::{Bth, Ecn, Envelope, Header, Kind, Opcode, Packet, Qpn, Service, TrafficClass};
 
 use super::Engine;
+use super::prediction::Prediction;
 use crate::net::{Datagram, Timestamp};
 
 /// A reply may take a few requests, such as data and then a flag.
@@ -30,6 +31,13 @@ impl Arrivals {
         self.packets += 1;
         self.has_sends |= kind == Some(Kind::Send);
         self.has_fetches |= kind.is_some_and(Kind::has_response);
+    }
+
+    /// Counts the packets of a train that a QP took.
+    #[inline]
+    pub(super) fn count_train(&mut self, train: &Train<'_>) {
+        self.count(Some(train.first.bth.opcode.kind()));
+        self.packets += train.packets - 1;
     }
 }
 
@@ -76,7 +84,21 @@ impl Engine {
         let mut icrc = self.icrcs[0].get(&envelope, datagram.segment_len.min(datagram.bytes.len()));
         let mut guess = datagram.ipv4_id.unwrap_or(0);
         let is_sealed = self.resources.network.is_sealed();
-        for (index, bytes) in datagram.bytes.chunks(datagram.segment_len).enumerate() {
+        // A train that a QP has declined is not looked for again in its own packets.
+        let (mut packets, mut next_look) = (datagram.bytes.chunks(datagram.segment_len).enumerate(), 0);
+        while let Some((index, bytes)) = packets.next() {
+            if index >= next_look && packets.len() > 0 {
+                let rest = &datagram.bytes[index * datagram.segment_len..];
+                let check = Some((icrc, guess)).filter(|_| !is_sealed);
+                match self.receive_predicted(now, &envelope, (rest, datagram.segment_len), check, arrivals) {
+                    Prediction::Taken(count) => {
+                        packets.nth(count - 2);
+                        guess = guess.wrapping_add(count as u16);
+                        continue;
+                    }
+                    Prediction::Declined(count) => next_look = index + count,
+                }
+            }
             if index > 0 && bytes.len() != datagram.segment_len {
                 icrc = self.icrcs[1].get(&envelope, bytes.len());
             }

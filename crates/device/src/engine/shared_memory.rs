@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use veroce_proto::{Incoming, Instant, QpId, QpState, Settings};
+use veroce_proto::{Incoming, IncomingTrain, Instant, QpId, QpState, Settings, Train};
 use veroce_wire::{Envelope, Header, Kind, Layout, Protocol};
 
 use super::{Arrivals, Engine};
@@ -208,25 +208,65 @@ impl Engine {
         ring.reader.refresh()?;
         let mut bytes = 0;
         while bytes < PASS_BYTES {
-            let Some(Record { headers, payload }) = ring.reader.pop()? else { return Ok(false) };
+            let Some(Record { headers, payload, mtu }) = ring.reader.pop()? else { return Ok(false) };
             let header = Header::parse(envelope.protocol, &headers).map_err(|_| Corrupt)?;
             if !payload.is_empty() && !header.bth.opcode.layout(envelope.protocol).contains(Layout::PAYLOAD) {
                 return Err(Corrupt);
             }
             bytes += PACKET_BYTES + payload.len();
-            self.resources.network.rings.counters.received += 1;
-            let packet = Incoming::new(&envelope, &header, payload);
-            arrivals.count(self.receive_record(now, ring.writer.slot, &packet));
+            let Some(mtu) = mtu else {
+                let packet = Incoming::new(&envelope, &header, payload);
+                arrivals.count(self.receive_record(now, ring.writer.slot, &packet));
+                continue;
+            };
+            if !Train::can_hold(&header) {
+                return Err(Corrupt);
+            }
+            let train = Train {
+                envelope: &envelope,
+                first: &header,
+                mtu,
+                packets: payload.len() as u32 / mtu.bytes(),
+            };
+            let train = IncomingTrain { train, bytes: payload, stride: mtu.bytes() as usize };
+            self.receive_train_record(now, ring.writer.slot, &train, arrivals);
         }
         Ok(true)
     }
 
-    /// A ring reaches no QP that is connected to another process than its writer. Returns what the packet was.
+    fn receive_train_record(
+        &mut self,
+        now: Instant,
+        writer: u8,
+        incoming: &IncomingTrain<'_>,
+        arrivals: &mut Arrivals,
+    ) {
+        let train = &incoming.train;
+        if self.reached_by_ring(writer, train.first).is_some_and(|key| self.deliver_train(now, key, incoming))
+        {
+            self.resources.network.rings.counters.received += u64::from(train.packets);
+            return arrivals.count_train(train);
+        }
+        for index in 0..train.packets {
+            let header = train.header(index);
+            let packet = Incoming::new(train.envelope, &header, incoming.payload(index));
+            arrivals.count(self.receive_record(now, writer, &packet));
+        }
+    }
+
+    /// A ring reaches no QP that is connected to another process than its writer.
     #[inline]
-    fn receive_record(&mut self, now: Instant, writer: u8, packet: &Incoming<'_>) -> Option<Kind> {
+    fn reached_by_ring(&self, writer: u8, header: &Header) -> Option<QpId> {
         let is_its_peer =
             |key: &QpId| self.endpoint.attached(*key).peer_slot.is_none_or(|slot| slot == writer);
-        let Some(key) = self.numbers.find(packet.header.bth.dest_qp).filter(is_its_peer) else {
+        self.numbers.find(header.bth.dest_qp).filter(is_its_peer)
+    }
+
+    /// Returns what the packet was.
+    #[inline]
+    fn receive_record(&mut self, now: Instant, writer: u8, packet: &Incoming<'_>) -> Option<Kind> {
+        self.resources.network.rings.counters.received += 1;
+        let Some(key) = self.reached_by_ring(writer, packet.header) else {
             self.counters.dropped_no_qp += 1;
             return None;
         };

@@ -24,8 +24,8 @@ use crate::congestion::{CongestionStatus, HopReport};
 use crate::peer::Peer;
 use crate::qp::Demand;
 use crate::{
-    Failure, Host, Incoming, Instant, ModifyError, Peering, PostError, Qp, QpAttributes, QpState,
-    ReceiveRequest, SendRequest, Settings,
+    Failure, Host, Incoming, IncomingTrain, Instant, ModifyError, Peering, PostError, Qp, QpAttributes,
+    QpState, ReceiveRequest, SendRequest, Settings,
 };
 
 /// One of an endpoint's QPs. Once that is removed, the name may go to another.
@@ -267,6 +267,23 @@ impl<T> Endpoint<T> {
         driver: &mut impl Driver<T>,
     ) -> bool {
         let is_taken = self.visit(now, id, driver, |qp, peer, driver| qp.receive(now, packet, peer, driver));
+        if is_taken {
+            self.touch(id);
+        }
+        is_taken
+    }
+
+    /// Offers a QP a train. If it is not taken, its packets are still to be [received](Self::receive) one by one.
+    #[inline]
+    pub fn receive_train(
+        &mut self,
+        now: Instant,
+        id: QpId,
+        train: &IncomingTrain<'_>,
+        driver: &mut impl Driver<T>,
+    ) -> bool {
+        let is_taken =
+            self.visit(now, id, driver, |qp, peer, driver| qp.receive_train(now, train, peer, driver));
         if is_taken {
             self.touch(id);
         }

@@ -53,7 +53,7 @@ pub(super) struct Run {
 }
 
 /// What a packet is to its run.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Position {
     /// It is its QP's last for now, or the run's, and so asks for an acknowledgment.
     pub asks: bool,
@@ -129,6 +129,25 @@ impl Burst {
             ends_run: is_over && !self.is_probe,
             is_probe: self.is_probe,
         }
+    }
+
+    /// How many more packets of this cost it takes.
+    #[inline]
+    pub fn room_for(&self, cost: u32) -> u32 {
+        let by_bytes = self.run.bytes.div_ceil(cost.max(self.least_charge).into()).max(1);
+        u64::from(self.room.min(self.run.packets)).min(by_bytes) as u32
+    }
+
+    /// Counts a train that it has room for, and after which its QP has more. Returns what its last packet is.
+    #[inline]
+    pub fn add_train(&mut self, cost: u32, packets: u32) -> Position {
+        let before_last = packets - 1;
+        self.run.bytes -= u64::from(before_last * cost.max(self.least_charge));
+        self.run.packets -= before_last;
+        self.room -= before_last;
+        self.bytes += before_last * cost;
+        self.packets += before_last;
+        self.add(cost, true)
     }
 
     /// What it takes of a window: its bytes, or what a receiver is charged for so many packets.

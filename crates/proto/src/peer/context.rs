@@ -27,10 +27,18 @@ pub(super) struct Context {
     sample: Option<(Nanos, Nanos)>,
 }
 
+/// Some packets, and their [`cost`].
 #[derive(Clone, Copy, Debug, Default)]
-struct Packets {
-    count: u32,
-    bytes: u64,
+pub(crate) struct Packets {
+    pub count: u32,
+    pub bytes: u64,
+}
+
+impl Packets {
+    #[inline]
+    pub fn of(count: u32, cost: u32) -> Self {
+        Self { count, bytes: u64::from(count) * u64::from(cost) }
+    }
 }
 
 impl Context {
@@ -122,22 +130,22 @@ impl Context {
     }
 
     #[inline]
-    pub fn add(&mut self, cost: u32) {
-        self.flight.count += 1;
-        self.flight.bytes += u64::from(cost);
+    pub fn add(&mut self, packets: Packets) {
+        self.flight.count += packets.count;
+        self.flight.bytes += packets.bytes;
     }
 
     #[inline]
-    pub fn remove(&mut self, cost: u32) {
-        self.flight.count -= 1;
-        self.flight.bytes -= u64::from(cost);
+    pub fn remove(&mut self, packets: Packets) {
+        self.flight.count -= packets.count;
+        self.flight.bytes -= packets.bytes;
     }
 
     #[inline]
-    pub fn deliver(&mut self, cost: u32, sent: Instant) {
-        self.remove(cost);
-        self.acked.count += 1;
-        self.acked.bytes += u64::from(cost);
+    pub fn deliver(&mut self, packets: Packets, sent: Instant) {
+        self.remove(packets);
+        self.acked.count += packets.count;
+        self.acked.bytes += packets.bytes;
         self.acked_sent = self.acked_sent.max(sent);
     }
 

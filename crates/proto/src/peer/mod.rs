@@ -15,6 +15,7 @@ mod status;
 use burst::Run;
 pub(crate) use burst::{Burst, Load, Position, Turn, burst_packets, cost};
 use context::Context;
+pub(crate) use context::Packets;
 pub use paths::PathState;
 pub(crate) use paths::{PathId, Paths};
 use rtt::Rtt;
@@ -237,25 +238,25 @@ impl Peer {
         true
     }
 
-    /// Counts a packet as in flight until it is `delivered` or `forgotten`.
+    /// Counts packets as in flight until they are `delivered` or `forgotten`.
     #[inline]
-    pub fn launched(&mut self, now: Instant, path: PathId, cost: u32) {
+    pub fn launched(&mut self, now: Instant, path: PathId, packets: Packets) {
         if self.heard >= self.flight_began && self.contexts.iter().all(Context::is_empty) {
             self.flight_began = now;
         }
-        self.context(path).add(cost);
+        self.context(path).add(packets);
     }
 
     /// Stops counting a packet as in flight, and draws no conclusion.
     #[inline]
     pub fn forgotten(&mut self, path: PathId, cost: u32) {
-        self.context(path).remove(cost);
+        self.context(path).remove(Packets::of(1, cost));
     }
 
-    /// A packet in flight, which was `sent` then, has arrived.
+    /// Packets in flight have arrived, the last of which was `sent` then.
     #[inline]
-    pub fn delivered(&mut self, path: PathId, cost: u32, sent: Instant) {
-        self.context(path).deliver(cost, sent);
+    pub fn delivered(&mut self, path: PathId, packets: Packets, sent: Instant) {
+        self.context(path).deliver(packets, sent);
     }
 
     /// Any packet that was `sent` then has arrived, whether or not it counted as in flight.

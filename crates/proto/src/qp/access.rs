@@ -4,7 +4,9 @@ use arrayvec::ArrayVec;
 use veroce_wire::{Header, Reth};
 
 use super::Cx;
-use crate::{Access, Failure, Fault, Host, MAX_MESSAGE, MAX_SGES, Memory, Place, Sge, Violation};
+use crate::{
+    Access, Failure, Fault, Host, IncomingTrain, MAX_MESSAGE, MAX_SGES, Memory, Place, Sge, Violation,
+};
 
 /// The pieces of memory that one packet's payload covers.
 pub(super) type Places = ArrayVec<Place, { MAX_SGES as usize }>;
@@ -61,6 +63,18 @@ pub(super) fn pieces<'a>(
         bytes = rest;
         (*place, piece)
     })
+}
+
+/// Stores a train, if its memory is in one piece and is still there.
+#[inline]
+pub(super) fn store_train(
+    cx: &mut Cx<'_, impl Host>,
+    train: &IncomingTrain<'_>,
+    places: &[Place],
+) -> Option<()> {
+    let &[place] = places else { return None };
+    train.store(cx.host, place);
+    cx.host.check_copied().ok()
 }
 
 /// Checks what the peer asks for. An access of no bytes needs no key.

@@ -90,10 +90,23 @@ impl Answer {
             }
             _ => read_response_opcode(index, self.packets(mtu)),
         });
+        self.payload(cx, index, 1)
+    }
+
+    /// Finds the payload of so many of its packets from `index` on, if they have any.
+    #[inline]
+    pub fn payload(
+        &self,
+        cx: &mut Cx<'_, impl Host>,
+        index: u32,
+        packets: u32,
+    ) -> Result<Option<Place>, Failure> {
         let Self::Read(read, xrc_srq) = *self else { return Ok(None) };
+        let mtu = cx.link.mtu;
         access::select_xrc_srq(cx, xrc_srq)?;
         let address = read.address.wrapping_add(u64::from(index * mtu.bytes()));
-        let part = Reth { address, rkey: read.rkey, len: mtu.payload(read.len, index) };
+        let len = (packets - 1) * mtu.bytes() + mtu.payload(read.len, index + packets - 1);
+        let part = Reth { address, rkey: read.rkey, len };
         Ok(Some(access::remote(cx, part, Access::REMOTE_READ)?).filter(|place| place.len > 0))
     }
 }

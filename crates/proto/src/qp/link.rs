@@ -9,7 +9,8 @@ use crate::congestion::Choice;
 use crate::peer::{Peer, burst_packets};
 use crate::time::Nanos;
 use crate::{
-    Access, Counters, Host, Instant, Mtu, Outgoing, PathMode, Payload, QpAttributes, Route, Settings,
+    Access, Counters, Host, Instant, Mtu, Outgoing, PathMode, Payload, Place, QpAttributes, Route, Settings,
+    Train,
 };
 
 /// InfiniBand's unit of ACK timeout.
@@ -229,6 +230,15 @@ impl<H: Host> Cx<'_, H> {
         self.counters.packets_retransmitted += u64::from(header.bth.retransmission);
         self.counters.bytes_sent += payload.len() as u64;
         self.send(port, header, payload);
+    }
+
+    /// Sends a train of new packets, and counts them.
+    #[inline]
+    pub fn send_train(&mut self, port: u16, first: &Header, packets: u32, payload: Place) {
+        self.counters.packets_sent += u64::from(packets);
+        self.counters.bytes_sent += u64::from(payload.len);
+        let envelope = &Envelope { source_port: port, ..self.link.envelope };
+        self.host.send_train(&Train { envelope, first, mtu: self.link.mtu, packets }, payload);
     }
 
     #[inline]

@@ -37,14 +37,14 @@ pub(crate) use link::{Link, PeerKey};
 use receive_queue::ReceiveQueue;
 use send_queue::SendQueue;
 use transport::{Heard, Transport};
-use veroce_wire::{DEFAULT_PKEY, Envelope, Header, Qpn, Service};
+use veroce_wire::{DEFAULT_PKEY, Ecn, Envelope, Header, Qpn, Service};
 
 use crate::congestion::CongestionStatus;
 use crate::peer::Peer;
 use crate::time::earliest;
 use crate::{
-    Counters, Event, Host, Incoming, Instant, Payload, PostError, QpAttributes, QpSpec, QpState,
-    ReceiveRequest, SendRequest, Settings, Status,
+    Counters, Event, Host, Incoming, IncomingTrain, Instant, Payload, PostError, QpAttributes, QpSpec,
+    QpState, ReceiveRequest, SendRequest, Settings, Status, Train,
 };
 
 /// The bit of a P_Key that gives full membership. The others name the partition.
@@ -270,11 +270,59 @@ impl Qp {
         peer: &mut Peer,
         host: &mut impl Host,
     ) -> bool {
+        let (bth, is_in_error) = (&packet.header.bth, self.state == QpState::Error);
+        match self.screen(packet) {
+            Some(refusals) => *refusals += 1,
+            None if !is_in_error => return self.take(now, packet, peer, host),
+            None => {
+                if let Some(ack) =
+                    self.last_ack.as_deref().filter(|_| bth.opcode.kind().is_request() && bth.ack_request)
+                {
+                    cx!(self, now, peer, host).send(packet.envelope.source_port, ack, Payload::NONE);
+                }
+                self.counters.dropped_state += 1;
+            }
+        }
+        false
+    }
+
+    /// Whether a train is next in order. One that is not is sure to be declined.
+    #[inline]
+    pub fn expects(&self, train: &Train<'_>) -> bool {
+        matches!(&self.transport, Transport::Selective(rc) if rc.expects(train))
+    }
+
+    /// Takes a whole train, or else leaves its packets to be received one by one. Returns which.
+    #[inline]
+    pub(crate) fn receive_train(
+        &mut self,
+        now: Instant,
+        incoming: &IncomingTrain<'_>,
+        peer: &mut Peer,
+        host: &mut impl Host,
+    ) -> bool {
+        let train = &incoming.train;
+        let is_usual = Train::can_hold(train.first)
+            && train.mtu == self.link.mtu
+            && train.envelope.traffic_class.ecn() != Ecn::Ce
+            && self.state != QpState::Error
+            && self.screen(&incoming.leader()).is_none();
+        match &mut self.transport {
+            Transport::Selective(rc) if is_usual => {
+                rc.receive_train(cx!(self, now, peer, host), &mut self.queues, incoming)
+            }
+            _ => false,
+        }
+    }
+
+    /// The counter of the reason why a packet is not for this QP, if there is one.
+    #[inline]
+    fn screen(&mut self, packet: &Incoming<'_>) -> Option<&mut u64> {
         let (bth, ours, theirs) = (&packet.header.bth, &self.link.envelope, packet.envelope);
         let service = self.spec.service;
         let counters = &mut self.counters;
         let is_stranger = theirs.source != ours.destination || theirs.destination != ours.source;
-        let refusals = match () {
+        Some(match () {
             () if matches!(self.state, QpState::Reset | QpState::Init) => &mut counters.dropped_state,
             () if service != Service::Ud && is_stranger => &mut counters.dropped_stranger,
             () if theirs.protocol != ours.protocol => &mut counters.dropped_protocol,
@@ -283,18 +331,8 @@ impl Qp {
             () if bth.opcode.service().map_or(!service.is_reliable(), |named| named != service) => {
                 &mut counters.dropped_malformed
             }
-            () if self.state == QpState::Error => {
-                if let Some(ack) =
-                    self.last_ack.as_deref().filter(|_| bth.opcode.kind().is_request() && bth.ack_request)
-                {
-                    cx!(self, now, peer, host).send(theirs.source_port, ack, Payload::NONE);
-                }
-                &mut self.counters.dropped_state
-            }
-            () => return self.take(now, packet, peer, host),
-        };
-        *refusals += 1;
-        false
+            () => return None,
+        })
     }
 
     #[inline]

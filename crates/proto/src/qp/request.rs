@@ -5,7 +5,7 @@ use veroce_wire::{AtomicEth, Feth, Header, Kind, Msn, Opcode, Position, Protocol
 
 use super::Cx;
 use super::access::{self, Places};
-use crate::{Access, Completed, Failure, Host, Mtu, Operation, Payload, Remote, Sge};
+use crate::{Access, Completed, Failure, Host, Mtu, Operation, Payload, Place, Remote, Sge};
 
 #[derive(Debug)]
 pub(super) enum Local {
@@ -205,6 +205,17 @@ impl Request {
                 Ok(Payload::Places(places))
             }
         }
+    }
+
+    /// How many of `most` full packets from `index` on lie in one piece of good memory, if several do, and that piece.
+    #[inline]
+    pub fn train_payload(&self, cx: &mut Cx<'_, impl Host>, index: u32, most: u32) -> Option<(u32, Place)> {
+        let mtu = cx.link.mtu.bytes();
+        let (mut offset, mut sges) = (index * mtu, self.sges().iter());
+        let sge = sges.find(|sge| offset.checked_sub(sge.len).map(|rest| offset = rest).is_none())?;
+        let packets = Some(most.min((sge.len - offset) / mtu)).filter(|packets| *packets > 1)?;
+        let address = sge.address.wrapping_add(offset.into());
+        Some((packets, cx.host.locate(sge.lkey, address, packets * mtu, Access::empty()).ok()?))
     }
 
     /// The bytes of response packet `index`, if `header` and `payload` can be that packet. `original` is

@@ -280,11 +280,11 @@ impl SendQueue {
         Ok(false)
     }
 
-    /// One more response packet has arrived for the request at `position`.
+    /// More response packets have arrived for the request at `position`.
     #[inline]
-    pub fn response_arrived(&mut self, position: usize) {
+    pub fn responses_arrived(&mut self, position: usize, packets: u32) {
         let request = &mut self.requests[position];
-        request.awaited -= 1;
+        request.awaited -= packets;
         self.fetching -= u32::from(request.awaited == 0);
     }
 

@@ -17,5 +17,6 @@ mod rig;
 mod rivals;
 mod signals;
 mod states;
+mod trains;
 mod twins;
 mod unreliable;

@@ -8,12 +8,13 @@ mod ring;
 
 use std::io;
 use std::net::IpAddr;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use slab::Slab;
-use veroce_proto::Instant;
+use veroce_proto::{Instant, Train};
 
 pub(crate) use self::connection::Station;
 use self::connection::{Closed, Connection};
@@ -210,15 +211,44 @@ impl Rings {
         payload_len: usize,
         fill: impl FnOnce(&mut Headers, &mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let writer = &mut self.outbound[usize::from(id.0)].writer;
-        if !writer.has_news() {
-            self.unpublished.push(id);
-        }
-        let Some(outcome) = writer.push(payload_len, fill) else {
+        let Some(outcome) = self.writer(id).push(payload_len, fill) else {
             self.counters.overruns += 1;
             return Ok(());
         };
         outcome.map(|()| self.counters.sent += 1)
+    }
+
+    /// The same for a train, in as few records as hold it. `fill` is told which of its packets each is for.
+    #[inline]
+    pub fn push_train<E>(
+        &mut self,
+        id: RingId,
+        train: &Train<'_>,
+        mut fill: impl FnMut(Range<u32>, &mut Headers, &mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut start = 0;
+        while start < train.packets {
+            let (writer, left) = (self.writer(id), train.packets - start);
+            let fill = |packets, headers: &mut _, room: &mut _| fill(start..start + packets, headers, room);
+            let Some(packets) = writer.push_train(train.mtu, left, fill).transpose()? else {
+                self.counters.overruns += u64::from(left);
+                break;
+            };
+            writer.show();
+            self.counters.sent += u64::from(packets);
+            start += packets;
+        }
+        Ok(())
+    }
+
+    /// A ring's writer, whose records the next flush publishes.
+    #[inline]
+    fn writer(&mut self, id: RingId) -> &mut Writer {
+        let writer = &mut self.outbound[usize::from(id.0)].writer;
+        if !writer.has_news() {
+            self.unpublished.push(id);
+        }
+        writer
     }
 
     /// Publishes what has been pushed, and wakes the readers that sleep.

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use veroce_wire::{Kind, Nak, Psn, Syndrome, assumed::RECEIVE_WINDOW};
 
 use crate::congestion::{Loss, LossCause};
-use crate::peer::{Load, PathId, Peer, cost};
+use crate::peer::{Load, Packets, PathId, Peer, cost};
 use crate::qp::access::{self, Places};
 use crate::qp::echo::Echo;
 use crate::qp::retry::Retry;
@@ -161,7 +161,7 @@ impl Requester {
                     ends_fetch: false,
                 });
                 if is_counted {
-                    cx.peer.launched(cx.now, burst.path(), cost);
+                    cx.peer.launched(cx.now, burst.path(), Packets::of(1, cost));
                 }
                 total += cost;
             }
@@ -284,7 +284,7 @@ impl Requester {
             cx.peer.on_answer(cx.now, flight.sent);
             self.fetches -= u32::from(flight.ends_fetch);
             if flight.is_counted {
-                cx.peer.delivered(PathId::default(), flight.cost.into(), flight.sent);
+                cx.peer.delivered(PathId::default(), Packets::of(1, flight.cost.into()), flight.sent);
                 // The first copy may only have been late, so a second shows no new least round trip.
                 let rtt = cx.now.since(flight.sent);
                 if flight.is_timed
@@ -322,7 +322,7 @@ impl Requester {
         access::pieces(&places, bytes).for_each(|(place, bytes)| cx.host.store(place, bytes));
         cx.host.check_copied().map_err(Failure::SendMemory)?;
         cx.count_accepted(packet.payload);
-        sends.response_arrived(0);
+        sends.responses_arrived(0, 1);
         self.advance(cx, sends, 1)
     }
 

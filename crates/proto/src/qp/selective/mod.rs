@@ -15,7 +15,7 @@ use veroce_wire::{Header, Kind, Nak, Opcode, Psn, RttEth, Syndrome};
 use super::{Cx, Demand, Heard, Link, Queues, earliest};
 use crate::peer::Peer;
 use crate::qp::echo::Echo;
-use crate::{Failure, Host, Incoming, Instant, Payload, Pool};
+use crate::{Failure, Host, Incoming, IncomingTrain, Instant, Payload, Pool, Train};
 
 #[derive(Debug)]
 pub(super) struct Selective {
@@ -82,6 +82,27 @@ impl Selective {
             }
         }
         Ok(Heard::Taken)
+    }
+
+    #[inline]
+    pub fn expects(&self, train: &Train<'_>) -> bool {
+        let is_request = train.first.bth.opcode.kind().is_request();
+        if is_request { &self.responder.requests } else { &self.requester.responses }.expects(train)
+    }
+
+    /// Returns whether it took the train.
+    #[inline]
+    pub fn receive_train(
+        &mut self,
+        cx: &mut Cx<'_, impl Host>,
+        queues: &mut Queues,
+        train: &IncomingTrain<'_>,
+    ) -> bool {
+        let taken = match train.train.first.bth.opcode.kind() {
+            Kind::Send | Kind::Write => self.responder.on_train(cx, &mut queues.receives, train),
+            _ => self.requester.on_train(cx, &mut queues.sends, train),
+        };
+        taken.is_some()
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use veroce_wire::{Header, Kind, Msn, Nak, Opcode, Psn, Syndrome};
 
 use super::placement::Placement;
-use super::sender::{Messages, Sender, Stamp};
+use super::sender::{Messages, NewTrain, Sender, Stamp};
 use super::window::Window;
 use crate::peer::Peer;
 use crate::qp::access::{self, Places};
@@ -13,7 +13,7 @@ use crate::qp::retry::{AckDue, Retry};
 use crate::qp::send_queue::SendQueue;
 use crate::qp::{Cx, Heard, Link, SHORT_PACKETS, earliest};
 use crate::time::Nanos;
-use crate::{Failure, Host, Incoming, Instant};
+use crate::{Failure, Host, Incoming, IncomingTrain, Instant, Operation, Violation};
 
 /// How many of its own timeouts a requester lets the responder have before it prompts it.
 const PROMPT_AFTER: u64 = 4;
@@ -67,6 +67,24 @@ impl Messages for Requests<'_> {
             Err(failure) => return Err(self.sends.doom(position, failure)),
         }
         cx.host.check_copied().map_err(|violation| self.sends.doom(position, Failure::SendMemory(violation)))
+    }
+
+    #[inline]
+    fn middle_packets(&self) -> u32 {
+        self.unsent.saturating_sub(1)
+    }
+
+    #[inline]
+    fn take_train(&mut self, cx: &mut Cx<'_, impl Host>, _psn: Psn, most: u32) -> Option<NewTrain> {
+        let request = self.sends.get(self.sends.started().checked_sub(1)?)?;
+        let index = request.psns - *self.unsent;
+        let (packets, payload) = request.train_payload(cx, index, most.min(self.middle_packets()))?;
+        *self.unsent -= packets;
+        Some(NewTrain { first: request.header(cx, index), packets, payload })
+    }
+
+    fn on_gone(&mut self, violation: Violation) -> Failure {
+        self.sends.doom(self.sends.started() - 1, Failure::SendMemory(violation))
     }
 }
 
@@ -191,10 +209,34 @@ impl Requester {
             while self.responses.step() {}
             self.placement.forget_before(self.responses.next());
         }
-        sends.response_arrived(position);
+        sends.responses_arrived(position, 1);
         cx.peer.responded = cx.now;
         self.response_timer.restart(cx.now);
         self.retire(cx, sends).map(|()| Heard::Taken)
+    }
+
+    /// Places a train of Read Responses, if they are the next and nothing about them is amiss.
+    pub fn on_train(
+        &mut self,
+        cx: &mut Cx<'_, impl Host>,
+        sends: &mut SendQueue,
+        incoming: &IncomingTrain<'_>,
+    ) -> Option<()> {
+        let (train, first) = (&incoming.train, incoming.train.first);
+        let position = sends.position_of(first.aeth.msn).filter(|_| self.responses.expects(train))?;
+        let request =
+            sends.get(position).filter(|request| matches!(request.operation, Operation::Read(_)))?;
+        // Only a response that has begun is known to have acknowledged its request.
+        let is_next = first.po > 0 && first.po == train.mtu.packets(request.len) - request.awaited;
+        let mut places = Places::new();
+        (is_next && train.packets < request.awaited).then_some(())?;
+        request.locate_response(cx, first.po, train.payload_len() as usize, &mut places).ok()?;
+        access::store_train(cx, incoming, &places)?;
+        self.responses.pass_train(cx, train);
+        sends.responses_arrived(position, train.packets);
+        cx.peer.responded = cx.now;
+        self.response_timer.restart(cx.now);
+        Some(())
     }
 
     pub fn tidy(&mut self) {

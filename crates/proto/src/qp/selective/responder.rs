@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use veroce_wire::{Header, Kind, Msn, Nak, Opcode, Psn, Syndrome};
+use veroce_wire::{Header, Kind, Msn, Nak, Opcode, Psn, Reth, Syndrome};
 
 use super::placement::Placement;
 use super::responses::Responses;
@@ -18,7 +18,7 @@ use crate::qp::echo::Echo;
 use crate::qp::receive_queue::ReceiveQueue;
 use crate::qp::retry::AckDue;
 use crate::qp::{Cx, Heard, Link, earliest};
-use crate::{Failure, Host, Incoming, Instant, MAX_MESSAGE, MAX_READS, Ordering, Pool};
+use crate::{Failure, Host, Incoming, IncomingTrain, Instant, MAX_MESSAGE, MAX_READS, Ordering, Pool};
 
 /// A requester may have had a whole set of responses whose acknowledgment was lost, and asked for as many again.
 const MAX_RESPONSES: usize = 2 * MAX_READS as usize;
@@ -124,6 +124,38 @@ impl Responder {
         }
         self.placement.forget_before(self.requests.next());
         self.refuse_in_turn(cx, receives)
+    }
+
+    /// Places a train of a Send or a Write, if it is the next and nothing about it is amiss.
+    pub fn on_train(
+        &mut self,
+        cx: &mut Cx<'_, impl Host>,
+        receives: &mut ReceiveQueue,
+        incoming: &IncomingTrain<'_>,
+    ) -> Option<()> {
+        let (train, first, len) = (&incoming.train, incoming.train.first, incoming.train.payload_len());
+        let is_in_order = self.requests.expects(train)
+            && self.refused.is_none()
+            && !self.is_failing
+            && self.is_well_numbered(cx.link, receives, first, incoming.payload(0))
+            && first.po + train.packets <= MAX_MESSAGE / train.mtu.bytes();
+        is_in_order.then_some(())?;
+        receives.select(cx, first.xrc_srq).ok()?;
+        let mut places = Places::new();
+        if first.bth.opcode.kind() == Kind::Send {
+            let ahead = first.rq_msn.distance_from(receives.msn) as usize;
+            receives
+                .locate(cx.host, ahead, (offset(cx.link, first).into(), len as usize), &mut places)
+                .ok()?;
+        } else {
+            places.push(access::write(cx, first, Reth { len, ..first.reth }).ok()?);
+        }
+        access::store_train(cx, incoming, &places)?;
+        self.sender.revive(cx.now);
+        self.requests.pass_train(cx, train);
+        self.requests.next_po += train.packets;
+        self.owes_rnr = false;
+        Some(())
     }
 
     /// Each message takes at least one PSN and at most one receive request, which bounds a packet's numbers.

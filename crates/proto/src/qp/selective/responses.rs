@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 
 use veroce_wire::{Header, Msn, Opcode, Psn};
 
-use super::sender::{Messages, Stamp};
+use super::sender::{Messages, NewTrain, Stamp};
 use crate::qp::answer::Answer;
 use crate::qp::{Cx, Link};
-use crate::{Failure, Host, Mtu, Payload};
+use crate::{Failure, Host, Mtu, Payload, Violation};
 
 #[derive(Debug)]
 struct Response {
@@ -129,5 +129,28 @@ impl Messages for Responses {
             return Err(Failure::RemoteAccess(violation));
         }
         Ok(())
+    }
+
+    #[inline]
+    fn middle_packets(&self) -> u32 {
+        let (position, index) = self.cursor;
+        self.queue.get(position).filter(|_| index > 0).map_or(0, |response| response.packets - index - 1)
+    }
+
+    #[inline]
+    fn take_train(&mut self, cx: &mut Cx<'_, impl Host>, psn: Psn, most: u32) -> Option<NewTrain> {
+        let ((position, index), packets) = (self.cursor, most.min(self.middle_packets()));
+        let response = self.queue.get(position)?;
+        let mut first = cx.header(Opcode::READ_RESPONSE_MIDDLE, psn);
+        (first.msn, first.aeth.msn, first.po) =
+            (self.first_msn + position as u32, response.request_msn, index);
+        let payload = response.answer.payload(cx, index, packets).ok()??;
+        (self.cursor.1, self.acknowledged) = (index + packets, Some(response.request_psn));
+        Some(NewTrain { first, packets, payload })
+    }
+
+    fn on_gone(&mut self, violation: Violation) -> Failure {
+        self.rejected = self.queue.get(self.cursor.0).map(|response| response.request_psn);
+        Failure::RemoteAccess(violation)
     }
 }

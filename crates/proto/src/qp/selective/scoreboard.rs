@@ -6,11 +6,12 @@
 //! lost SACK therefore costs no retransmission, and a lost retransmission is found like any other loss.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use veroce_wire::{Msn, Psn, SackEth};
 
 use crate::congestion::{Loss, LossCause};
-use crate::peer::{PathId, Peer, Position};
+use crate::peer::{Packets, PathId, Peer, Position};
 use crate::qp::{Cx, Link};
 use crate::time::Nanos;
 use crate::{Host, Instant, PathMode};
@@ -262,7 +263,7 @@ impl Scoreboard {
         position: Position,
     ) {
         self.transmissions += 1;
-        path.into_iter().for_each(|path| cx.peer.launched(cx.now, path, cost));
+        path.into_iter().for_each(|path| cx.peer.launched(cx.now, path, Packets::of(1, cost)));
         self.in_flight += 1;
         let (time, order, index) = (cx.now, self.transmissions, self.index(psn));
         let (cost, resends) =
@@ -274,6 +275,25 @@ impl Scoreboard {
         }
     }
 
+    /// Records the first transmission of the next PSNs, which are a train. `last` is what its last packet is.
+    #[inline]
+    pub fn launch_train(
+        &mut self,
+        cx: &mut Cx<'_, impl Host>,
+        (packets, msn, cost): (u32, Msn, u32),
+        path: PathId,
+        last: Position,
+    ) {
+        cx.peer.launched(cx.now, path, Packets::of(packets, cost));
+        self.in_flight += packets;
+        let (time, cost, path, fate) = (cx.now, cost as u16, Some(path), Fate::InFlight);
+        let orders = self.transmissions + 1..self.transmissions + u64::from(packets);
+        self.transmissions = orders.end;
+        let sent = |order, position| Sent { time, order, msn, cost, path, fate, resends: 0, position };
+        self.sent.extend(orders.map(|order| sent(order, Position::default())));
+        self.sent.push_back(sent(self.transmissions, last));
+    }
+
     /// Takes everything before `end` as arrived. Returns whether aPSN moved.
     #[inline]
     pub fn acknowledge(&mut self, cx: &mut Cx<'_, impl Host>, end: Psn) -> bool {
@@ -281,8 +301,13 @@ impl Scoreboard {
         if count == 0 || count > self.sent.len() {
             return false;
         }
-        for index in 0..count {
-            self.deliver(cx, index);
+        let mut index = 0;
+        while index < count {
+            index += self.deliver_uneventful(cx, index..count);
+            if index < count {
+                self.deliver(cx, index);
+                index += 1;
+            }
         }
         self.sent.drain(..count);
         self.unacked = end;
@@ -334,6 +359,28 @@ impl Scoreboard {
         }
     }
 
+    /// Does what `deliver` would for those at the start of `range` that went once, on one path, and time nothing.
+    /// Returns how many they are. The caller removes them.
+    #[inline]
+    fn deliver_uneventful(&mut self, cx: &mut Cx<'_, impl Host>, range: Range<usize>) -> usize {
+        let Some(path) = self.sent[range.start].path else { return 0 };
+        let is_uneventful = |sent: &&Sent| {
+            sent.fate == Fate::InFlight && !sent.is_resent() && !sent.position.asks && sent.path == Some(path)
+        };
+        let (mut packets, mut last) = (Packets::default(), None);
+        for sent in self.sent.range(range).take_while(is_uneventful) {
+            packets = Packets { count: packets.count + 1, bytes: packets.bytes + u64::from(sent.cost) };
+            last = Some(sent);
+        }
+        let Some(last) = last else { return 0 };
+        self.in_flight -= packets.count;
+        cx.peer.delivered(path, packets, last.time);
+        cx.peer.on_answer(cx.now, last.time);
+        self.reordering.arrived(path, last.order, cx.peer.paths.all().len());
+        cx.peer.paths[path].answered();
+        packets.count as usize
+    }
+
     #[inline]
     fn deliver(&mut self, cx: &mut Cx<'_, impl Host>, index: usize) -> bool {
         let sent = self.sent[index];
@@ -347,7 +394,9 @@ impl Scoreboard {
             }
             Fate::InFlight | Fate::Missing => self.in_flight -= 1,
         }
-        sent.path.into_iter().for_each(|path| cx.peer.delivered(path, sent.cost.into(), sent.time));
+        sent.path
+            .into_iter()
+            .for_each(|path| cx.peer.delivered(path, Packets::of(1, sent.cost.into()), sent.time));
         let rtt = cx.now.since(sent.time);
         // An answer that comes too soon after a retransmission is the original's, and says nothing of this path.
         let is_originals = sent.is_resent() && rtt < soonest_answer(cx);

@@ -7,7 +7,7 @@ use super::scoreboard::Scoreboard;
 use crate::peer::{Burst, Load, Peer, cost};
 use crate::qp::retry::Retry;
 use crate::qp::{Cx, Heard, Link, earliest};
-use crate::{Failure, Host, Incoming, Instant};
+use crate::{Failure, Host, Incoming, Instant, Place, Violation};
 
 /// The packets in flight once a receiver is ready again. It may have only a few receive requests.
 const FIRST_TRICKLE: u32 = 4;
@@ -30,6 +30,13 @@ impl Stamp {
     }
 }
 
+/// A train that is ready to be sent.
+pub(super) struct NewTrain {
+    pub first: Header,
+    pub packets: u32,
+    pub payload: Place,
+}
+
 /// The requests or the responses that a space carries.
 pub(super) trait Messages {
     /// Whether there is a packet that has not been sent before.
@@ -45,6 +52,15 @@ pub(super) trait Messages {
 
     /// Sends a packet that was taken, now or earlier.
     fn send(&mut self, cx: &mut Cx<'_, impl Host>, msn: Msn, psn: Psn, stamp: Stamp) -> Result<(), Failure>;
+
+    /// How many of the next packets are in the middle of their message.
+    fn middle_packets(&self) -> u32;
+
+    /// Takes up to `most` of those as a train: as many as have their payload in one piece that passes its checks.
+    fn take_train(&mut self, cx: &mut Cx<'_, impl Host>, psn: Psn, most: u32) -> Option<NewTrain>;
+
+    /// What follows if the memory of the train that was taken last proves to be gone.
+    fn on_gone(&mut self, violation: Violation) -> Failure;
 }
 
 /// What waits until aPSN + 1 is acknowledged.
@@ -162,6 +178,8 @@ impl Sender {
                         Stamp { port: burst.port, ack_request: false, retransmission: true },
                     )?;
                 }
+            } else if messages.middle_packets() > 1 && self.send_train(cx, messages, &mut burst)? {
+                continue;
             } else if let Some((msn, len)) = if self.may_extend() { messages.take_next(cx)? } else { None } {
                 let psn = self.scoreboard.unacked() + self.scoreboard.len();
                 self.send(cx, messages, &mut burst, (psn, msn, cost(len)), false)?;
@@ -191,6 +209,29 @@ impl Sender {
         let path = Some(burst.path()).filter(|_| !(self.is_left_out && position.is_probe));
         self.scoreboard.launch(cx, (psn, msn, cost), path, position);
         messages.send(cx, msn, psn, Stamp { port: burst.port, ack_request: position.asks, retransmission })
+    }
+
+    /// Sends the next packets as a train, and says whether they could go so.
+    fn send_train(
+        &mut self,
+        cx: &mut Cx<'_, impl Host>,
+        messages: &mut impl Messages,
+        burst: &mut Burst,
+    ) -> Result<bool, Failure> {
+        if !self.may_extend() || self.trickle.is_some() {
+            return Ok(false);
+        }
+        let (cost, psn) = (cost(cx.link.mtu.bytes()), self.scoreboard.unacked() + self.scoreboard.len());
+        // The packet that fills the receiver's window has to ask for an acknowledgment.
+        let most = burst.room_for(cost).min(RECEIVE_WINDOW - 1 - self.scoreboard.len());
+        let train = (most > 1).then(|| messages.take_train(cx, psn, most)).flatten();
+        let Some(NewTrain { mut first, packets, payload }) = train else { return Ok(false) };
+        burst.lingers = false;
+        let last = burst.add_train(cost, packets);
+        self.scoreboard.launch_train(cx, (packets, first.msn, cost), burst.path(), last);
+        first.bth.ack_request = last.asks;
+        cx.send_train(burst.port, &first, packets, payload);
+        cx.host.check_copied().map(|()| true).map_err(|violation| messages.on_gone(violation))
     }
 
     /// Takes everything before `end` as arrived.

@@ -9,7 +9,7 @@ use veroce_wire::{Aeth, Header, Msn, Nak, Opcode, Psn, SackEth, Syndrome};
 use crate::qp::echo::Echo;
 use crate::qp::retry::AckDue;
 use crate::qp::{Cx, Heard};
-use crate::{Host, Incoming, Payload};
+use crate::{Host, Incoming, Payload, Train};
 
 /// The most stretches that one round of SACKs reports as changed. The rest wait for their turn in the sweep.
 const MAX_CHANGED: usize = 8;
@@ -183,6 +183,22 @@ impl Window {
         let is_deep = self.end.distance_from(self.next) > settings.sack_threshold
             && self.since_sack > settings.sack_threshold;
         self.ack.owe(cx, bth.ack_request || bth.retransmission || is_deep);
+    }
+
+    /// Whether a train is next in order, with no hole about it.
+    #[inline]
+    pub fn expects(&self, train: &Train<'_>) -> bool {
+        train.first.bth.psn == self.next && !self.has_hole()
+    }
+
+    /// Does what `hear`, `mark` and `step` would for each packet of a train that it expects, and that has no ECN mark.
+    #[inline]
+    pub fn pass_train(&mut self, cx: &mut Cx<'_, impl Host>, train: &Train<'_>) {
+        cx.counters.packets_received += u64::from(train.packets);
+        cx.counters.bytes_received += u64::from(train.payload_len());
+        self.next += train.packets;
+        (self.end, self.port) = (self.next, train.envelope.source_port);
+        self.ack.owe(cx, train.first.bth.ack_request);
     }
 
     /// Moves aPSN over packet `next`, and says whether the one after it has arrived too.

@@ -157,8 +157,9 @@ impl Pair {
         let Some(next) = next.filter(|next| *next <= limit) else { return false };
         let now = self.now.max(next);
         self.now = now;
-        while let Some(frame) = self.link.take_arrival(now) {
-            self.node(frame.from.other()).receive(now, &frame);
+        let frames: Vec<Frame> = std::iter::from_fn(|| self.link.take_arrival(now)).collect();
+        for batch in frames.chunk_by(|one, other| one.from == other.from) {
+            self.node(batch[0].from.other()).receive_batch(now, batch);
         }
         self.a.run_timers(now);
         self.b.run_timers(now);

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use veroce_proto::congestion::CongestionStatus;
 use veroce_proto::{
-    Access, Defer, Endpoint, Event, Failure, Incoming, Instant, ModifyError, Operation, PostError, Qp,
-    QpAttributes, QpId, QpState, ReceiveRequest, Remote, SendRequest, Sge, Status,
+    Access, Defer, Endpoint, Event, Failure, Incoming, IncomingTrain, Instant, ModifyError, Mtu, Operation,
+    PostError, Qp, QpAttributes, QpId, QpState, ReceiveRequest, Remote, SendRequest, Sge, Status, Train,
 };
-use veroce_wire::{Header, Packet, Service};
+use veroce_wire::{Header, Packet, Protocol, Service, Template};
 
 use super::host::CheckedHost;
 use super::{Frame, Region, Setup, Side};
@@ -22,6 +22,8 @@ pub struct Node {
     pub host: CheckedHost,
     /// Its process has stopped: it hears nothing, and no timer runs.
     pub is_gone: bool,
+    /// How many trains it has taken, or `None` if it is offered none.
+    pub trains: Option<u32>,
     /// Where the next buffer that a conversation asks for starts.
     free: u64,
     next_id: u64,
@@ -38,7 +40,7 @@ impl Node {
         let qp = Qp::new(side.qpn(), &spec, Arc::new(setup.settings.clone()));
         let mut endpoint = Endpoint::default();
         let id = endpoint.insert(qp.with_messages_before(setup.messages_before), ());
-        Self { endpoint, id, host, is_gone: false, free: 0, next_id: 0 }
+        Self { endpoint, id, host, is_gone: false, trains: Some(0), free: 0, next_id: 0 }
     }
 
     pub fn qp(&self) -> &Qp {
@@ -74,6 +76,43 @@ impl Node {
             let packet = Incoming::new(envelope, &header, payload).trimmed(trimmed);
             self.endpoint.receive(now, self.id, &packet, &mut self.host);
         }
+    }
+
+    /// Offers the trains among packets that came together, and receives the rest one by one.
+    pub fn receive_batch(&mut self, now: Instant, mut frames: &[Frame]) {
+        while let Some(first) = frames.first() {
+            let taken = self.offer_train(now, frames).unwrap_or_else(|| {
+                self.receive(now, first);
+                1
+            });
+            frames = &frames[taken..];
+        }
+    }
+
+    /// Returns how many of the first frames the QP took as a train.
+    fn offer_train(&mut self, now: Instant, frames: &[Frame]) -> Option<usize> {
+        let Frame { envelope, bytes, .. } = &frames[0];
+        let is_open = self.trains.is_some() && !self.is_gone && !self.qp().is_trimmed(envelope);
+        let Packet { header: mut first, payload } = Packet::parse(envelope.protocol, bytes).ok()?;
+        let mtu = Mtu::new(payload.len() as u32)
+            .filter(|_| is_open && envelope.protocol == Protocol::Veroce && Train::can_hold(&first))?;
+        let (template, mut joined, mut packets) = (Template::new(&first, mtu.bytes()), Vec::new(), 0);
+        for frame in frames.iter().take_while(|it| it.envelope == *envelope && it.bytes.len() == bytes.len())
+        {
+            let Some(asks) = template.predicts(packets, &frame.bytes) else { break };
+            joined.extend_from_slice(&frame.bytes);
+            (first.bth.ack_request, packets) = (asks, packets + 1);
+            if asks {
+                break;
+            }
+        }
+        let (train, stride) = (Train { envelope, first: &first, mtu, packets }, bytes.len());
+        let bytes = joined.get(template.header_len()..).filter(|_| packets > 1)?;
+        let train = IncomingTrain { train, bytes, stride };
+        self.endpoint.receive_train(now, self.id, &train, &mut self.host).then(|| {
+            self.trains = self.trains.map(|count| count + 1);
+            packets as usize
+        })
     }
 
     pub fn deadline(&mut self) -> Option<Instant> {

@@ -25,7 +25,7 @@ fn push(writer: &mut Writer, number: u32) -> bool {
 /// Reads what is published, and checks that it goes on from `next`.
 fn drain(reader: &mut Reader, next: &mut u32) {
     reader.refresh().unwrap();
-    while let Some(Record { headers, payload }) = reader.pop().unwrap() {
+    while let Some(Record { headers, payload, .. }) = reader.pop().unwrap() {
         assert_eq!(
             (&headers[..4], payload),
             (&next.to_ne_bytes()[..], &vec![*next as u8; len_of(*next)][..])
@@ -55,6 +55,40 @@ fn packets_cross_between_threads_in_order_and_no_wake_up_is_missed() {
             rings.recv().expect("the writer ended, and left the reader asleep");
         }
         drain(&mut reader, &mut next);
+    }
+}
+
+#[test]
+fn trains_are_cut_to_fit_narrow_and_wide_blocks() {
+    for (window, mtu) in [(32 << 10, Mtu::MIN), (32 << 10, Mtu::MAX), (WIDE_WINDOW, Mtu::MAX)] {
+        let (mut writer, mut reader, _) = ring();
+        writer.trim(window);
+        let (mut sent, mut received, mut longest) = (0, 0, 0);
+        let bytes_of = |first: u32, packets: u32| {
+            (first..first + packets).flat_map(move |it| vec![it as u8; mtu.bytes() as usize])
+        };
+        while received < 2000 {
+            while let room @ 1.. = window as u32 / mtu.bytes() - (sent - received) {
+                let fill = |packets, _: &mut Headers, room: &mut [u8]| {
+                    room.copy_from_slice(&bytes_of(sent, packets).collect::<Vec<_>>());
+                    Ok::<(), ()>(())
+                };
+                sent += writer.push_train(mtu, room.min(15), fill).unwrap().unwrap();
+            }
+            writer.publish();
+            reader.refresh().unwrap();
+            let record = reader.pop().unwrap().unwrap();
+            let packets = record.payload.len() as u32 / mtu.bytes();
+            assert!(
+                record.mtu == Some(mtu) && record.payload.iter().copied().eq(bytes_of(received, packets))
+            );
+            (received, longest) = (received + packets, longest.max(packets));
+        }
+        assert_eq!(longest, if mtu == Mtu::MAX && window < WIDE_WINDOW { 4 } else { 15 });
+        assert!(
+            writer.touched.count_ones() as usize * BLOCK
+                <= window as usize * 5 / 4 + 2 * WIDE as usize * BLOCK
+        );
     }
 }
 
@@ -104,14 +138,25 @@ fn scribbles_end_in_an_error_or_in_wrong_bytes_and_never_in_a_panic() {
             push(&mut writer, number);
             writer.publish();
             let places = [Word::Published as usize, Word::BlocksLeft as usize, reader.cursor.at];
-            let values = [rng.u32(..), rng.u32(..5000), LINK | rng.u32(..200), 0];
+            let values = [
+                rng.u32(..),
+                rng.u32(..5000),
+                LINK | rng.u32(..4) << 29 | rng.u32(..200),
+                rng.u32(..8) << MTU_SHIFT | rng.u32(..400) << 8,
+                0,
+            ];
             if rng.u8(..10) == 0 {
                 let (place, value) = (rng.choice(places).unwrap(), rng.choice(values).unwrap());
                 file.write_at(&value.to_ne_bytes(), place as u64).unwrap();
             }
             reader.refresh()?;
             while let Some(record) = reader.pop()? {
-                assert!(record.payload.len() <= MAX_PAYLOAD);
+                let len = record.payload.len() as u32;
+                assert!(
+                    record
+                        .mtu
+                        .map_or(len <= Mtu::MAX.bytes(), |mtu| len > 0 && len.is_multiple_of(mtu.bytes()))
+                );
             }
             Ok::<(), Corrupt>(())
         });
