@@ -8,6 +8,12 @@ use crate::{Instant, Platform};
 
 /// A window holds this many runs, so that several links are busy and acknowledgments keep coming.
 const RUNS_PER_WINDOW: u64 = 8;
+/// Or only this many, if it is a small receive buffer that keeps it from holding so many whole batches.
+const FEWEST_RUNS: u64 = 3;
+/// Runs that are delivered faster than this are held back by their system calls, and not by a link.
+const SHORTEST_RUN: Nanos = Nanos(25_000);
+/// How long the rate of delivery is measured for.
+const DELIVERY_PERIOD: Nanos = Nanos(2_000_000);
 
 #[derive(Debug)]
 pub(super) struct Context {
@@ -25,6 +31,9 @@ pub(super) struct Context {
     acked: Packets,
     acked_sent: Instant,
     sample: Option<(Nanos, Nanos)>,
+    /// The bytes that were delivered since this period began, and in each [`SHORTEST_RUN`] of the last.
+    period: (Instant, u64),
+    shortest_run_bytes: u64,
 }
 
 /// Some packets, and their [`cost`].
@@ -54,6 +63,8 @@ impl Context {
             acked: Packets::default(),
             acked_sent: Instant::ZERO,
             sample: None,
+            period: (Instant::ZERO, 0),
+            shortest_run_bytes: 0,
         }
     }
 
@@ -92,11 +103,30 @@ impl Context {
             .limit
             .rate
             .map_or(u64::MAX, |rate| rate.bytes_in(platform.pacing_slack.max(platform.ack_delay)));
-        let packets =
-            ((self.limit.window / RUNS_PER_WINDOW).min(paced) / packet).clamp(1, platform.ack_every.into());
+        let share = (self.limit.window / RUNS_PER_WINDOW).max(self.least_run_bytes(platform));
+        let packets = (share.min(paced) / packet).clamp(1, platform.ack_every.into());
         // Whole bursts make whole batches.
         let burst = u64::from(link.burst_packets);
         packet * if packets > burst { packets - packets % burst } else { packets }
+    }
+
+    /// A small receive buffer must not make runs short on a fast path. Slower ones need many, to keep each link busy.
+    #[inline]
+    fn least_run_bytes(&self, platform: &Platform) -> u64 {
+        if platform.receive_capacity.is_none_or(|capacity| self.limit.window < capacity / 2) {
+            return 0;
+        }
+        self.shortest_run_bytes.min(platform.burst_bytes.into()).min(self.limit.window / FEWEST_RUNS)
+    }
+
+    #[inline]
+    fn measure_delivery(&mut self, now: Instant, bytes: u64) {
+        self.period.1 += bytes;
+        let elapsed = now.since(self.period.0);
+        if elapsed >= DELIVERY_PERIOD {
+            self.shortest_run_bytes = self.period.1 / (elapsed.0 / SHORTEST_RUN.0);
+            self.period = (now, 0);
+        }
     }
 
     /// The bytes of the run that its window lets start now. One packet may always be in flight.
@@ -164,6 +194,7 @@ impl Context {
             return false;
         }
         let (acked, sample) = (std::mem::take(&mut self.acked), self.sample.take());
+        self.measure_delivery(now, acked.bytes);
         let before =
             Packets { count: self.flight.count + acked.count, bytes: self.flight.bytes + acked.bytes };
         let ack = Ack {

@@ -166,6 +166,36 @@ fn a_small_receive_buffer_is_not_overrun() {
 }
 
 #[test]
+fn a_small_receive_buffer_leaves_runs_long_on_a_fast_path() {
+    for protocol in ["veroce", "rocev2"] {
+        // This is 20 Gbit/s at the lab's round trip, and an eighth of its window is 9 packets.
+        let lab = Lab::direct(0).set("protocol", protocol).set("receive-buffer", "416KiB");
+        let mut lab = lab.start(Workload::WRITES);
+        lab.run_for(ms(100));
+        let before = lab.processes[0].host.runs;
+        let sent = lab.measure(ms(50)).sent;
+        expect!(
+            "{protocol}, packets in a run",
+            sent as f64 / (lab.processes[0].host.runs - before) as f64,
+            13.0..
+        );
+    }
+}
+
+#[test]
+fn a_small_receive_buffer_still_keeps_several_links_busy() {
+    for (megabits, target) in [(500, 0.93), (1000, 0.93), (2500, 0.72)] {
+        let mut lab = Lab::routed(4, megabits, 0).set("receive-buffer", "208KiB").start(Workload::WRITES);
+        lab.run_for(ms(300));
+        expect!(
+            "capped buffers, of four links of {megabits} Mbit/s",
+            lab.measure(ms(200)).goodput() / 4.0 / f64::from(megabits),
+            target..
+        );
+    }
+}
+
+#[test]
 fn a_small_receive_buffer_does_not_limit_a_long_path() {
     let mut lab = Lab::direct(0).set("receive-buffer", "208KiB").start(Workload::WRITES);
     lab.network.routes[0].extra_delay = ms(25);

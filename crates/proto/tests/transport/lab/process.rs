@@ -45,6 +45,8 @@ pub struct HollowHost {
     pub expects_failure: bool,
     /// The bytes stored, and the sum of the addresses that they were stored at.
     pub stored: (u64, u64),
+    /// The packets that asked for an acknowledgment, which is one for each run.
+    pub runs: u64,
     pool: Pool,
 }
 
@@ -70,6 +72,7 @@ impl Memory for HollowHost {
 
 impl Host for HollowHost {
     fn send(&mut self, packet: Outgoing<'_>) {
+        self.runs += u64::from(packet.header.bth.ack_request);
         self.outbox.push(Datagram {
             envelope: packet.envelope,
             header: *packet.header,
