@@ -225,7 +225,9 @@ impl<T> Endpoint<T> {
         peer.state.held_until = None;
         driver.select(now, id, &slot.attached);
         let has_sent = slot.qp.transmit(now, &mut peer.state, driver);
-        if slot.qp.has_control() && (has_sent || !slot.is_owing) {
+        // An acknowledgment is short, and so would end a batch that the next QP can add to.
+        let ends_batch = has_sent && !(is_followed && peer.state.turn.leaves_room);
+        if slot.qp.has_control() && (ends_batch || !slot.is_owing) {
             slot.qp.transmit_control(now, &mut peer.state, driver);
         }
         if !has_sent && peer.state.held_until.is_some() {

@@ -50,6 +50,8 @@ pub(super) struct Run {
     pub path: PathId,
     pub bytes: u64,
     pub packets: u32,
+    /// So many short packets take only their own length of `bytes`, since the window has room for the rest.
+    pub spare_packets: u32,
 }
 
 /// What a packet is to its run.
@@ -95,12 +97,16 @@ impl Burst {
     }
 
     pub(super) fn probe(path: PathId, port: u16, link: &Link) -> Self {
-        Self { is_probe: true, ..Self::new(Run { path, bytes: 0, packets: 1 }, port, link, Turn::default()) }
+        Self {
+            is_probe: true,
+            ..Self::new(Run { path, bytes: 0, packets: 1, spare_packets: 0 }, port, link, Turn::default())
+        }
     }
 
     /// A whole batch, which like a probe is outside the runs and the pace.
     pub(super) fn unpaced(port: u16, link: &Link) -> Self {
-        let run = Run { path: PathId::default(), bytes: u64::MAX, packets: link.burst_packets };
+        let run =
+            Run { path: PathId::default(), bytes: u64::MAX, packets: link.burst_packets, spare_packets: 0 };
         Self { is_probe: true, ..Self::new(run, port, link, Turn::default()) }
     }
 
@@ -117,7 +123,9 @@ impl Burst {
     /// Counts a packet. `more_follow` says that its QP has another ready.
     #[inline]
     pub fn add(&mut self, cost: u32, more_follow: bool) -> Position {
-        self.run.bytes = self.run.bytes.saturating_sub(cost.max(self.least_charge).into());
+        let charge = if self.run.spare_packets > 0 { cost } else { cost.max(self.least_charge) };
+        self.run.spare_packets = self.run.spare_packets.saturating_sub(1);
+        self.run.bytes = self.run.bytes.saturating_sub(charge.into());
         let goes_on = self.run.bytes > 0 && (more_follow || self.is_followed);
         self.run.packets = if goes_on { self.run.packets - 1 } else { 0 };
         self.room -= 1;

@@ -14,6 +14,8 @@ const FEWEST_RUNS: u64 = 3;
 const SHORTEST_RUN: Nanos = Nanos(25_000);
 /// How long the rate of delivery is measured for.
 const DELIVERY_PERIOD: Nanos = Nanos(2_000_000);
+/// With so many short packets in a batch, its system call costs each less than the transport does.
+const SHORT_BATCH: u64 = 16;
 
 #[derive(Debug)]
 pub(super) struct Context {
@@ -139,6 +141,13 @@ impl Context {
             1.. if is_short => Some(free),
             _ => None,
         }
+    }
+
+    /// The short packets, up to a batch, that its window has room for beside a run of `bytes`.
+    #[inline]
+    pub fn spare_packets(&self, bytes: u64) -> u32 {
+        let free = self.limit.window.saturating_sub(self.in_flight() + bytes);
+        free.checked_div(self.packet_charge).unwrap_or(0).min(SHORT_BATCH) as u32
     }
 
     /// The pacer. A burst that is late by up to the slack is made up for. Returns what a full packet takes.

@@ -156,7 +156,10 @@ impl Peer {
                 (path, room(&each[path.index()])?)
             }
         };
-        Some(Run { path, bytes, packets: link.settings.platform.ack_every })
+        // The short messages of many QPs share a batch, however little the pace would let full packets have.
+        let spare_packets =
+            if is_short && self.turn.is_followed { self.context(path).spare_packets(bytes) } else { 0 };
+        Some(Run { path, bytes, packets: link.settings.platform.ack_every, spare_packets })
     }
 
     /// Notes what holds the QPs back, and for how long.
@@ -183,7 +186,7 @@ impl Peer {
             until = Instant::NEVER;
         } else if until <= now {
             self.asked = now;
-            return Some(Run { path: self.paths.another(now), bytes: 0, packets: 1 });
+            return Some(Run { path: self.paths.another(now), bytes: 0, packets: 1, spare_packets: 0 });
         }
         self.held_until = Some(until);
         None

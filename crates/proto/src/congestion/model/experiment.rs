@@ -41,6 +41,10 @@ impl Model {
     }
 
     pub(super) fn begin_drain(&mut self, now: Instant, cause: Cause, pipe: f64) {
+        if cause.suspect().lost == 0.0 && self.last.flight < self.light_flight() {
+            (self.phase, self.step, self.drained) = (Phase::Cruise, Step::new(now, now), now);
+            return;
+        }
         self.path.max_rtt = self.path.max_rtt.max(self.last.standing_rtt);
         // A step in which go-back-N went back has delivered next to nothing, whatever the path carries.
         let last = &self.last;

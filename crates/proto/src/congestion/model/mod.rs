@@ -25,6 +25,7 @@ mod path;
 mod policer;
 mod return_path;
 mod scale;
+mod short_packets;
 mod startup;
 mod step;
 
@@ -36,6 +37,7 @@ use path::PathModel;
 use policer::Policer;
 use return_path::ReturnPath;
 use scale::Scale;
+use short_packets::ShortPackets;
 use startup::{LOOKS_PER_ROUND, Startup};
 use step::{Outcome, Step, seconds};
 use veroce_wire::RttEth;
@@ -64,6 +66,7 @@ fn build(given: &mut Parameters<'_>, environment: &Environment) -> Result<Box<dy
     Ok(Box::new(Model {
         phase: Phase::Startup(Startup::new(scale.initial_window)),
         window: scale.initial_window,
+        short_packets: ShortPackets::new(environment.platform.packet_charge, &scale),
         scale,
         path: PathModel::new(environment.platform.ack_delay.as_secs_f64()),
         step: Step::default(),
@@ -90,6 +93,7 @@ struct Model {
     path: PathModel,
     return_path: ReturnPath,
     loss: LossModel,
+    short_packets: ShortPackets,
     phase: Phase,
     step: Step,
     /// The last step that was not a drain's, and the one before it.
@@ -133,6 +137,12 @@ impl Model {
         self.scale.least_window.max(self.scale.flight_to_outlast(self.loss.noise))
     }
 
+    /// The flight of short packets that it allows whatever the delay, unless the network has dropped or marked some.
+    #[inline]
+    fn light_flight(&self) -> f64 {
+        if self.ceiling.is_none() { self.short_packets.light_flight(&self.scale) } else { 0.0 }
+    }
+
     /// The pace that spreads the window over a round trip, with room to spare.
     #[inline]
     fn pace(&self) -> f64 {
@@ -163,7 +173,7 @@ impl Model {
     fn rate(&self) -> f64 {
         let rate = match &self.phase {
             Phase::Startup(_) => STARTUP_GAIN * self.window / (self.path.min_rtt + self.last.detour),
-            Phase::Cruise if self.window < self.least_window() => {
+            Phase::Cruise if self.window < self.least_window() && self.light_flight() == 0.0 => {
                 (self.window / self.latest_rtt).min(STARTUP_GAIN * self.last.sending_rate)
             }
             Phase::Cruise => self.pace(),
@@ -237,7 +247,7 @@ impl Algorithm for Model {
     fn limit(&self) -> Limit {
         let window = match &self.phase {
             Phase::Startup(_) => self.window,
-            Phase::Cruise => self.window.max(self.least_window()),
+            Phase::Cruise => self.window.max(self.least_window()).max(self.light_flight()),
             Phase::Drain(drain) => {
                 let loss = self.loss.noise.max(drain.cause.suspect().share());
                 drain.window.max(self.scale.least_window / 2.0).max(self.scale.flight_to_outlast(loss))
@@ -269,6 +279,7 @@ impl Algorithm for Model {
         }
         self.restart_window += f64::from(ack.bytes);
         self.policer.on_ack(ack.bytes);
+        self.short_packets.on_ack(ack);
         self.step.on_ack(now, ack, self.interval());
         let was_held = ack.was_window_full || ack.was_paced;
         match self.phase {
