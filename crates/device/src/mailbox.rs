@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, ppoll};
 
 use crate::{Error, Readiness};
@@ -16,12 +17,14 @@ pub(crate) struct Mailbox<T> {
     readiness: Readiness,
     /// The next event is about to be taken, so the descriptor need not show it.
     is_intercepted: AtomicBool,
+    /// How many more times the descriptor is taken to be non-blocking without asking.
+    trusted: AtomicU8,
 }
 
 impl<T> Mailbox<T> {
     pub fn new() -> Result<Self, Error> {
         let readiness = Readiness::new().map_err(|error| Error::System("make an event descriptor", error))?;
-        Ok(Self { events: Mutex::default(), readiness, is_intercepted: false.into() })
+        Ok(Self { events: Mutex::default(), readiness, is_intercepted: false.into(), trusted: 0.into() })
     }
 
     fn lock(&self) -> MutexGuard<'_, VecDeque<T>> {
@@ -50,6 +53,17 @@ impl<T> Mailbox<T> {
             }
             first
         })
+    }
+
+    /// Whether a read of the descriptor would block. A yes is certain, and a no may be out of date for a few calls.
+    pub fn seems_blocking(&self) -> bool {
+        if self.trusted.fetch_update(Relaxed, Relaxed, |times| times.checked_sub(1)).is_ok() {
+            return false;
+        }
+        let is_blocking =
+            fcntl(self, FcntlArg::F_GETFL).is_ok_and(|flags| flags & OFlag::O_NONBLOCK.bits() == 0);
+        self.trusted.store(if is_blocking { 0 } else { 32 }, Relaxed);
+        is_blocking
     }
 
     pub fn try_pop(&self) -> Option<T> {

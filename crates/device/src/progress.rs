@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use veroce_proto::Instant;
 
+use crate::engine::Clock;
 use crate::moderation::Moderation;
 use crate::shared::{Shared, Watch};
 use crate::{Error, control, process};
@@ -139,11 +140,14 @@ impl<'a> Progress<'a> {
             let until =
                 term.or_else(|| Instant::earliest([engine.deadline(), pause.map(|pause| now + pause)]));
             engine.state().watch = Watch::Until(until.unwrap_or(Instant::NEVER));
+            let clock = engine.clock;
             drop(engine);
-            self.wait(
-                if is_off_sockets { 1 } else { self.descriptors.len() },
-                until.map(|until| until - now),
-            );
+            if term.is_some() {
+                self.wait_out_lease(clock);
+            } else {
+                let count = if is_off_sockets { 1 } else { self.descriptors.len() };
+                self.wait(count, until.map(|until| until - now));
+            }
             has_slept = true;
         }
     }
@@ -155,6 +159,16 @@ impl<'a> Progress<'a> {
             napped += self.nap;
             self.nap = (self.nap * 2).min(MAX_NAP);
             if napped >= CHORES || !self.shared.is_polled.swap(false, Relaxed) {
+                return;
+            }
+        }
+    }
+
+    /// Returns when the lease is no longer renewed, when the bell rings, or when it is time for the chores.
+    fn wait_out_lease(&mut self, clock: Clock) {
+        loop {
+            let (now, end) = (clock.now(), self.shared.lease_end());
+            if now >= end.min(self.next_chores) || self.wait(1, Some(end - now)) {
                 return;
             }
         }

@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError, Weak};
 use std::time::Duration;
 
@@ -38,6 +38,8 @@ pub(crate) struct Shared {
     contenders: AtomicU32,
     /// The program has polled since the progress thread last looked.
     pub is_polled: AtomicBool,
+    /// When the lease ends, in nanoseconds, for the progress thread to read without disturbing its holder.
+    lease_end: AtomicU64,
     /// Wakes the progress thread.
     pub bell: EventFd,
     completed: Condvar,
@@ -53,6 +55,7 @@ impl Shared {
             state: Mutex::new(State { engine, watch: Watch::Awake, idle_polls: 0 }),
             contenders: AtomicU32::new(0),
             is_polled: AtomicBool::new(false),
+            lease_end: AtomicU64::new(0),
             bell,
             completed: Condvar::new(),
             generation: process::generation(),
@@ -62,6 +65,11 @@ impl Shared {
 
     pub fn downgrade(&self) -> Weak<Self> {
         Weak::clone(&self.this)
+    }
+
+    /// The end of the latest lease, as it was when the lock was last let go.
+    pub fn lease_end(&self) -> Instant {
+        Instant::from_nanos(self.lease_end.load(Relaxed))
     }
 
     /// Whether this process is a child of the one that opened the device.
@@ -140,7 +148,11 @@ impl Guard<'_> {
     /// Whether the progress thread, and whether the sleeping threads, have cause to wake.
     #[inline]
     fn wakes(&mut self) -> (bool, bool) {
+        let shared = self.shared;
         let State { engine, watch, .. } = self.state();
+        if let Some(end) = engine.lease.deadline() {
+            shared.lease_end.store(end.as_nanos(), Relaxed);
+        }
         let is_before = |due: Option<Instant>, until| due.is_some_and(|due| due < until);
         let rings = match *watch {
             // The holder of the lease does all the work, the timers' too.

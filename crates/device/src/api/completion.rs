@@ -129,7 +129,8 @@ impl CompletionQueue {
         loop {
             let mut engine = shared.lock_politely()?;
             let mut idle_polls = 0;
-            if taken == 0 && engine.resources.cqs.all[self.0.key].entries.is_empty() {
+            let cq = &engine.resources.cqs.all[self.0.key];
+            if taken == 0 && cq.entries.is_empty() && !(cq.armed.is_some() && engine.lease.excuses_poll()) {
                 idle_polls = if engine.poll() { 0 } else { engine.state().idle_polls.saturating_add(1) };
                 engine.state().idle_polls = idle_polls;
                 if !engine.is_awaited() {
@@ -222,7 +223,9 @@ impl CompletionQueue {
         // With no channel there is nobody to tell, and nobody can be asleep on it.
         if engine.resources.cqs.all[self.0.key].channel.is_some() {
             engine.resources.cqs.arm(self.0.key, notify);
-            engine.hand_over();
+            if !engine.lease.is_in_round() {
+                engine.hand_over();
+            }
         }
         Ok(())
     }

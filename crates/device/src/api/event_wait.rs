@@ -8,8 +8,6 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Weak;
 use std::time::Duration;
 
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
-
 use crate::engine::Engine;
 use crate::process;
 use crate::progress::interest;
@@ -35,9 +33,7 @@ impl Device {
         let (shared, mailbox) = (self.shared(), channel.mailbox());
         let Ok(mut engine) = shared.lock() else { return mailbox.try_pop() };
         let mut tag = mailbox.try_pop();
-        let is_blocking =
-            || fcntl(channel, FcntlArg::F_GETFL).is_ok_and(|flags| flags & OFlag::O_NONBLOCK.bits() == 0);
-        if tag.is_none() && engine.lease.is_earned(engine.clock.now()) && is_blocking() {
+        if tag.is_none() && engine.lease.is_earned(engine.clock.now()) && mailbox.seems_blocking() {
             let look = |engine: &mut Engine, has_slept| {
                 tag = mailbox.intercept(|| receive(engine, has_slept));
                 tag.is_some()
@@ -46,8 +42,8 @@ impl Device {
             tag = tag.or_else(|| mailbox.try_pop());
         }
         if tag.is_some() {
-            let now = engine.clock.now();
-            engine.lease.on_event(now);
+            let (now, announced) = (engine.clock.now(), engine.resources.cqs.announced);
+            engine.lease.on_event(now, announced);
             engine.state().idle_polls = 0;
             if engine.lease.is_earned(now) {
                 _ = EARNED.try_with(|earned| earned.set(Some(shared.downgrade())));
@@ -101,10 +97,12 @@ fn wait<'a>(
     engine.lease.renew(start);
     for polls in 0.. {
         if look(&mut engine, has_slept) {
+            let announced = engine.resources.cqs.announced;
+            engine.lease.start_round(announced);
             return Some(engine);
         }
         let now = engine.clock.now();
-        let Some(left) = engine.lease.patience(now) else { break };
+        let Some(left) = engine.lease.patience(start, now) else { break };
         has_slept = now > start + SPIN && !engine.has_deferred() && engine.resources.network.rings.arm();
         if has_slept {
             let timeout = engine.deadline().map_or(left, |due| left.min(due - now));

@@ -62,6 +62,8 @@ pub(crate) struct Cqs {
     pub must_wake: bool,
     /// How many completions there have been.
     pub total: u64,
+    /// How many announcements there have been, wrapping.
+    pub announced: u32,
     /// The queues whose announcements are held back, by when those are due.
     held: BTreeSet<(Instant, usize)>,
 }
@@ -99,6 +101,7 @@ impl Cqs {
 
     fn announce(&mut self, key: usize) {
         self.disarm(key);
+        self.announced = self.announced.wrapping_add(1);
         let cq = &self.all[key];
         cq.channel.iter().for_each(|channel| channel.push(cq.reporter.tag));
     }
