@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from . import encryption, grid, one_host, probes, tcp
+from . import encryption, grid, one_host, probes, tcp, valkey
 from .flows import MIB
 from .lab import Network
 from .probes import Probe
@@ -39,7 +39,7 @@ def direct() -> Iterator[Row]:
     ping = ("udp-ceiling ping", on.peer(probes.udp_ping, key="p50_us"))
     ucx_rate = ("UCX over TCP", on.peer(probes.ucx_over_tcp, "tag_bw", 64, key="mmps"))
     ceiling = ("udp-ceiling", on.peer(probes.udp_ceiling, 4096))
-    yield Row("write", "1 MiB Writes", writes, Target(0.85), ceiling, {"RoCEv2": on.peers()["RoCEv2"]})
+    yield Row("write", "1 MiB Writes", writes, Target(0.97), ceiling, {"RoCEv2": on.peers()["RoCEv2"]})
     for op in ("read", "send"):
         yield Row(op, f"1 MiB {op.title()}s", on.bench(f"--op {op}"), Target(0.85), ("Writes", writes))
     for label, kind in TCP.items():
@@ -53,27 +53,30 @@ def direct() -> Iterator[Row]:
         ("UCX puts", on.peer(probes.ucx_over_tcp, "ucp_put_bw", MIB)),
     )
     yield Row(
-        "latency", "64-byte Send, one way", on.bench("--op send --latency", "p50_us"), Target(most=1.3), ping
+        "latency", "64-byte Send, one way", on.bench("--op send --latency", "p50_us"), Target(most=1.25), ping
     )
-    yield Row("rate", "64-byte Writes", on.bench(f"{WRITE} --size 64", "mmps"), Target(10), ucx_rate)
+    yield Row("rate", "64-byte Writes", on.bench(f"{WRITE} --size 64", "mmps"), Target(15), ucx_rate)
     for client, suffix, label in CLIENTS:
         capped = on(probes.writes, client, "--receive-buffer 208KiB", key="resent")
         test, goodput = f"{label} resent, with 208 KiB buffers", {"Goodput": capped._replace(key="gbps")}
         yield with_peers(Row(f"small-buffer{suffix}", test, capped, Target(most=1), None, goodput))
+    capped, roomy = (on(probes.writes, "bench", f"--receive-buffer {size}") for size in ("208KiB", "4MiB"))
+    yield Row("small-buffer-write", "Writes with 208 KiB buffers", capped, Target(0.85), ("4 MiB", roomy))
     many, one = (on.bench(f"{WRITE} --size 64KiB --qps {qps}") for qps in (1000, 1))
     yield Row("many-qps", "64 KiB Writes on 1,000 QPs", many, Target(0.7), ("one QP", one))
 
     bulk = on(probes.perftest, "ib_write_bw", MIB, 2000)
     yield Row("perftest-write", "`ib_write_bw -s 1048576`", bulk, Target(0.9), ("`veroce bench`", writes))
+    yield Row("perftest-ceiling", "`ib_write_bw -s 1048576`", bulk, Target(0.93), ceiling)
     small = on(probes.perftest, "ib_write_bw", 64, 500_000, key="mmps")
-    yield Row("perftest-rate", "`ib_write_bw -s 64`", small, Target(5), ucx_rate)
+    yield Row("perftest-rate", "`ib_write_bw -s 64`", small, Target(10), ucx_rate)
     for op, most in (("send", 1.4), ("write", 3)):
         latency = on(probes.perftest, f"ib_{op}_lat", 64, 3000, key="p50_us")
         yield Row(f"perftest-{op}-latency", f"`ib_{op}_lat -s 64`", latency, Target(most=most), ping)
 
     on = On(SMALL_MTU)
     ceiling = ("udp-ceiling", on.peer(probes.udp_ceiling, 1024))
-    yield Row("mtu-1500", "1 MiB Writes", on.bench(WRITE), Target(0.7), ceiling, on.tcp())
+    yield Row("mtu-1500", "1 MiB Writes", on.bench(WRITE), Target(0.85), ceiling, on.tcp())
 
 
 def loss() -> Iterator[Row]:
@@ -240,6 +243,7 @@ def policers() -> Iterator[Row]:
 def all_rows(cells: list[grid.Cell]) -> list[Row]:
     return [
         *one_host.rows(),
+        *valkey.rows(),
         *direct(),
         *loss(),
         *sealed(),
