@@ -67,6 +67,11 @@ def test_case_at_full_speed(host, cases, case):
     assert host.run("veroce", "run", "--", cases, case).stderr == ""
 
 
+def test_arguments_are_judged_as_by_linux(host, cases):
+    for case in cases_in("arguments.c"):
+        host.run("veroce", "run", "--", cases, case)
+
+
 @pytest.mark.parametrize(
     "way",
     [

@@ -13,7 +13,7 @@ use super::object::{Identity, Users, new_handle, object};
 use super::port::PORT;
 use crate::abi::*;
 use crate::calls::enter;
-use crate::errno::{Result, or_errno, or_minus_one, or_null};
+use crate::errno::{Errno, Result, or_errno, or_minus_one, or_null};
 use crate::explain::{During, invalid};
 use crate::export::export;
 
@@ -58,11 +58,12 @@ pub fn route_of(verb: &str, device: &Device, vector: &ibv_ah_attr) -> Result<Rou
     if vector.port_num != PORT {
         return Err(invalid(verb, format_args!("ah_attr.port_num must be {PORT}")));
     }
-    let Some(Gid { address: source, .. }) =
-        GidTable::new(&device.interface(), device.settings()).get(sgid_index.into())
-    else {
+    let table = GidTable::new(&device.interface(), device.settings());
+    let Some(Gid { address: source, .. }) = table.get(sgid_index.into()) else {
         let help = "`veroce run -- ibv_devinfo -v` lists the GIDs";
-        return Err(invalid(verb, format_args!("there is no GID at index {sgid_index}\nhelp: {help}")));
+        let refusal = invalid(verb, format_args!("there is no GID at index {sgid_index}\nhelp: {help}"));
+        // As Linux's `rdma_get_gid_attr`, which tells an empty entry from an index past the table.
+        return Err(if usize::from(sgid_index) < table.len { Errno(libc::ENODATA) } else { refusal });
     };
     let mut route = Route::new(source, destination_of(dgid.0, source));
     (route.traffic_class, route.flow_label) = (traffic_class, flow_label & FLOW_LABEL);
@@ -108,8 +109,11 @@ unsafe extern "C" fn ibv_destroy_ah(ah: *mut ibv_ah) -> c_int {
 }
 
 /// The way back, from the 40 bytes before a datagram: an IPv6 header, or else they end in an IPv4 header.
-fn way_back(device: &Device, wc: &ibv_wc, header: Option<&[u8; 40]>) -> Result<ibv_ah_attr> {
+fn way_back(device: &Device, port: u8, wc: &ibv_wc, header: Option<&[u8; 40]>) -> Result<ibv_ah_attr> {
     const VERB: &str = "ibv_init_ah_from_wc";
+    if port != PORT {
+        return Err(invalid(VERB, format_args!("port_num must be {PORT}")));
+    }
     let header = header.filter(|_| wc.wc_flags & IBV_WC_GRH != 0);
     let header = header.ok_or_else(|| invalid(VERB, "it needs a datagram's completion, and its GRH"))?;
     let bytes = |at: usize| -> [u8; 4] { std::array::from_fn(|i| header[at + i]) };
@@ -137,14 +141,14 @@ fn way_back(device: &Device, wc: &ibv_wc, header: Option<&[u8; 40]>) -> Result<i
 
 unsafe extern "C" fn ibv_init_ah_from_wc(
     context: *mut ibv_context,
-    _port: u8,
+    port: u8,
     wc: &ibv_wc,
     header: Option<&[u8; 40]>,
     out: *mut ibv_ah_attr,
 ) -> c_int {
     // SAFETY: the verbs contract.
     or_minus_one(|| unsafe {
-        way_back(&Context::of(context).device, wc, header).map(|vector| out.write(vector))
+        way_back(&Context::of(context).device, port, wc, header).map(|vector| out.write(vector))
     })
 }
 
@@ -152,7 +156,8 @@ unsafe extern "C" fn ibv_create_ah_from_wc(
     pd: *mut ibv_pd,
     wc: &ibv_wc,
     header: Option<&[u8; 40]>,
+    port: u8,
 ) -> *mut ibv_ah {
     // SAFETY: the verbs contract.
-    or_null(|| unsafe { Ok(ibv_create_ah(pd, &way_back(Pd::of(pd).inner.device(), wc, header)?)) })
+    or_null(|| unsafe { Ok(ibv_create_ah(pd, &way_back(Pd::of(pd).inner.device(), port, wc, header)?)) })
 }

@@ -38,6 +38,7 @@ pub struct Context {
     pub device: Device,
     pub directory: Directory,
     pub address_handles: Users,
+    pub qps: qp::LiveQps,
     guid: [u8; 8],
 }
 
@@ -116,6 +117,7 @@ pub unsafe extern "C" fn ibv_open_device(listed: *mut ibv_device) -> *mut ibv_co
             device,
             directory: Directory::default(),
             address_handles: Users::default(),
+            qps: qp::LiveQps::default(),
             guid: known.guid,
         };
         Ok(Box::into_raw(Box::new(context)).wrapping_byte_add(offset_of!(verbs_context, context)).cast())
@@ -126,6 +128,7 @@ unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
     or_minus_one(|| {
         // SAFETY: the verbs contract.
         let context = unsafe { Box::from_raw(Context::around(context)) };
+        context.qps.stop_all();
         crate::exit::take_leave();
         drop(context);
         Ok(())

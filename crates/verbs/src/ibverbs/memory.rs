@@ -8,7 +8,7 @@ use veroce_proto::{Access, Sge};
 
 use super::domain::Pd;
 use super::locked::Locked;
-use super::object::{Identity, Users, new_handle, object};
+use super::object::{Identity, Users, new_handle, object, require_context};
 use crate::abi::*;
 use crate::calls::enter;
 use crate::errno::{Errno, Result, or_errno, or_null};
@@ -182,7 +182,13 @@ unsafe extern "C" fn ibv_rereg_mr(
         if changes & IBV_REREG_MR_CHANGE_ACCESS != 0 {
             access = access_of(VERB, flags)?;
         }
-        if changes & !ALL != 0 || c.pd.is_null() || mr.backing.is_some() || mr.is_null {
+        if changes & IBV_REREG_MR_CHANGE_TRANSLATION != 0 && (addr.is_null() || length == 0) {
+            return Err(invalid(VERB, "IBV_REREG_MR_CHANGE_TRANSLATION needs an address and a length"));
+        }
+        if changes & IBV_REREG_MR_CHANGE_ACCESS == 0 && flags != 0 {
+            return Err(invalid(VERB, "access must be 0 without IBV_REREG_MR_CHANGE_ACCESS"));
+        }
+        if changes == 0 || changes & !ALL != 0 || c.pd.is_null() || mr.backing.is_some() || mr.is_null {
             return Err(invalid(
                 VERB,
                 "it takes the IBV_REREG_MR_CHANGE flags, a PD and a region of host memory",
@@ -191,6 +197,7 @@ unsafe extern "C" fn ibv_rereg_mr(
         // SAFETY: the verbs contract.
         unsafe {
             let domain = &Pd::named(VERB, c.pd)?.inner;
+            require_context(VERB, "pd", (*c.pd).context, c.context)?;
             // As in Linux, the new pages are counted before the old ones are let go.
             let pinned = if access.contains(Access::ON_DEMAND) { 0 } else { c.length };
             let relock = || Locked::take(VERB, domain.device().settings(), c.addr.addr(), pinned);

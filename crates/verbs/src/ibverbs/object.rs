@@ -81,6 +81,20 @@ impl Identity {
     }
 }
 
+/// Handles belong to their context, so the kernel finds no object of another, even of the same device.
+pub fn require_context(
+    verb: &str,
+    what: &str,
+    its: *mut ibv_context,
+    wanted: *mut ibv_context,
+) -> Result<()> {
+    if its == wanted {
+        return Ok(());
+    }
+    let help = "make all of them from one ibv_context; with librdmacm, that is id->verbs";
+    Err(invalid(verb, format_args!("the {what} belongs to another context\nhelp: {help}")))
+}
+
 /// Counts the objects that depend on one, each of which keeps a clone.
 #[derive(Clone, Default)]
 pub struct Users(Arc<()>);

@@ -3,7 +3,7 @@
 use std::cell::UnsafeCell;
 use std::collections::BTreeSet;
 use std::ffi::{c_int, c_void};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use veroce_device::QueuePair;
 use veroce_proto::{QpAttributes, QpSpec, QpState};
@@ -13,7 +13,7 @@ use super::Context;
 use super::allocator::{Allocation, Resource};
 use super::cq::Cq;
 use super::domain::Pd;
-use super::object::{Entry, Identity, Users, lock, object};
+use super::object::{Entry, Identity, Users, lock, object, require_context};
 use super::post::InlineBuffer;
 use super::qp_ex::{self, Staged};
 use super::srq::Srq;
@@ -41,12 +41,36 @@ pub struct Qp {
     groups: Mutex<BTreeSet<[u8; 16]>>,
     /// From a custom allocator: where inline data in several pieces is joined. The device's lock guards it.
     pub inline_buffer: Option<Allocation<InlineBuffer>>,
+    /// Its context's.
+    siblings: LiveQps,
     identity: Identity,
     _uses: Vec<Users>,
 }
 object!(Qp starts with ibv_qp, identity);
 
+/// The addresses of a context's QPs.
+#[derive(Clone, Default)]
+pub struct LiveQps(Arc<Mutex<BTreeSet<usize>>>);
+
+impl LiveQps {
+    /// The kernel destroys the QPs of a context that closes, so no peer reaches the program's memory after that.
+    pub fn stop_all(&self) {
+        for &address in lock(&self.0).iter() {
+            // SAFETY: a QP leaves the set before it is freed.
+            unsafe { Qp::of(std::ptr::with_exposed_provenance_mut(address)) }.stop();
+        }
+    }
+}
+
 impl Qp {
+    /// As on cards, this takes its completions out of its queues. In a forked child it does nothing.
+    fn stop(&self) {
+        // An XRC target has no queues, and may have other handles.
+        if !self.inner.spec().is_xrc_target() {
+            _ = self.inner.modify(&QpAttributes::to(QpState::Reset));
+        }
+    }
+
     /// Brings the header's `state` up to date.
     pub fn refresh_state(&self) {
         // SAFETY: as in rdma-core, a program that reads the field does not modify the QP meanwhile.
@@ -75,7 +99,9 @@ fn spec_of(init: &ibv_qp_init_attr) -> Result<QpSpec> {
         _ => return Err(Errno::UNSUPPORTED),
     });
     (spec.send_depth, spec.receive_depth) = (init.cap.max_send_wr, init.cap.max_recv_wr);
-    (spec.send_sges, spec.receive_sges) = (init.cap.max_send_sge, init.cap.max_recv_sge);
+    // A card's queue has room for one entry in each request, even if none was asked for.
+    spec.send_sges = init.cap.max_send_sge.max(spec.send_depth.min(1));
+    spec.receive_sges = init.cap.max_recv_sge.max(spec.receive_depth.min(1));
     // Cards round this up, and programs lean on that: rdma_xclient asks for none, and sends 16 bytes.
     const LEAST_INLINE: u32 = 32;
     (spec.inline, spec.signal_all) = (init.cap.max_inline_data.max(LEAST_INLINE), init.sq_sig_all != 0);
@@ -116,6 +142,14 @@ unsafe fn create(
         let srq = (!given.srq.is_null()).then(|| Srq::named(VERB, given.srq)).transpose()?;
         (Pd::named(VERB, pd)?, Cq::named(VERB, given.send_cq)?, Cq::named(VERB, given.recv_cq)?, srq)
     };
+    // SAFETY: the caller's promise.
+    unsafe {
+        require_context(VERB, "send_cq", (*given.send_cq).context, domain.c.context)?;
+        require_context(VERB, "recv_cq", (*given.recv_cq).context, domain.c.context)?;
+        if !given.srq.is_null() {
+            require_context(VERB, "srq", (*given.srq).context, domain.c.context)?;
+        }
+    }
     spec.inline = spec.inline.min(domain.inner.device().limits().inline).max(given.cap.max_inline_data);
     let inner = match srq {
         Some(srq) => domain.inner.queue_pair_sharing(&spec, &send_cq.inner, &receive_cq.inner, &srq.inner),
@@ -152,7 +186,8 @@ unsafe fn give_out(
 ) -> Result<*mut ibv_qp> {
     let context = c.qp_base.context;
     // SAFETY: the caller's promise.
-    let entry = unsafe { Context::of(context) }.directory.entry();
+    let Context { directory, qps, .. } = unsafe { Context::of(context) };
+    let entry = directory.entry();
     inner.set_tag(entry.handle.into()).during(VERB)?;
     (c.qp_base.handle, c.qp_base.qp_num, c.qp_base.state) =
         (entry.handle, inner.qpn().get(), inner.state() as u32);
@@ -164,12 +199,14 @@ unsafe fn give_out(
         entry,
         staged: UnsafeCell::default(),
         groups: Mutex::default(),
+        siblings: qps.clone(),
         inline_buffer,
         _uses,
     }
     .into_c();
     // SAFETY: it was made just now.
     unsafe { Qp::of(qp) }.entry.publish(qp);
+    lock(&qps.0).insert(qp.expose_provenance());
     Ok(qp)
 }
 
@@ -263,11 +300,8 @@ pub unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
                 return Err(Errno::BUSY);
             }
             Qp::of(qp).entry.withdraw();
-            // As on cards, this takes its completions out of its queues. In a forked child it fails.
-            // An XRC target has no queues, and may have other handles.
-            if !Qp::of(qp).inner.spec().is_xrc_target() {
-                _ = Qp::of(qp).inner.modify(&QpAttributes::to(QpState::Reset));
-            }
+            lock(&Qp::of(qp).siblings.0).remove(&qp.addr());
+            Qp::of(qp).stop();
             Qp::free(qp);
         }
         Ok(())

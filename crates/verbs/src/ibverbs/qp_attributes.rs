@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use veroce_device::Device;
 use veroce_proto::{Access, Mtu, Ordering, QpAttributes, QpState};
-use veroce_wire::{Psn, Qpn};
+use veroce_wire::{Psn, Qpn, Service};
 
 use super::Qp;
 use super::address::{route_of, vector_of};
@@ -95,12 +95,30 @@ impl ibv_qp_attr {
     }
 }
 
+/// The two attributes that the device has no use for, which Linux's `qp_state_table` allows only in some changes.
+fn check_state_bits(qp: &Qp, changes: &QpAttributes, mask: u32) -> Result<()> {
+    if mask & (IBV_QP_CUR_STATE | IBV_QP_PATH_MIG_STATE) == 0 {
+        return Ok(());
+    }
+    let from = qp.inner.state();
+    let to = changes.state.unwrap_or(from);
+    let takes_migration = qp.inner.spec().service != Service::Ud
+        && (to == QpState::ReadyToSend && from != QpState::SendError || [from, to] == [QpState::Draining; 2]);
+    let refused = match mask {
+        _ if mask & IBV_QP_CUR_STATE != 0 && to != QpState::ReadyToSend => "IBV_QP_CUR_STATE",
+        _ if mask & IBV_QP_PATH_MIG_STATE != 0 && !takes_migration => "IBV_QP_PATH_MIG_STATE",
+        _ => return Ok(()),
+    };
+    Err(invalid(VERB, format_args!("going from {from} to {to} does not take {refused}")))
+}
+
 pub unsafe extern "C" fn ibv_modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int) -> c_int {
     or_errno(|| {
         enter(VERB)?;
         // SAFETY: the verbs contract.
         let (qp, attr, mask) = unsafe { (Qp::named(VERB, qp)?, &*attr, mask as u32) };
         let changes = changes_of(qp.inner.domain().device(), attr, mask)?;
+        check_state_bits(qp, &changes, mask)?;
         if mask & IBV_QP_CUR_STATE != 0 && state_of(attr.cur_qp_state)? != qp.inner.state() {
             return Err(invalid(
                 VERB,
@@ -139,6 +157,16 @@ unsafe extern "C" fn ibv_query_qp(
 
 /// Whether a program may poll the last byte of a message in place of its completion.
 extern "C" fn ibv_query_qp_data_in_order(qp: &Qp, opcode: u32, flags: u32) -> c_int {
+    // These came after rdma-core 44.
+    const RETURN_CAPS: u32 = 1;
+    const DEVICE_ONLY: u32 = 2;
+    const WHOLE_MESSAGE: c_int = 1;
+    const ALIGNED_128_BYTES: c_int = 2;
     let is_strict = qp.inner.domain().device().settings().ordering == Ordering::Strict;
-    (is_strict && flags == 0 && opcode == IBV_WR_RDMA_WRITE).into()
+    match flags & !DEVICE_ONLY {
+        _ if !is_strict || opcode != IBV_WR_RDMA_WRITE => 0,
+        0 => 1,
+        RETURN_CAPS => WHOLE_MESSAGE | ALIGNED_128_BYTES,
+        _ => 0,
+    }
 }

@@ -9,7 +9,7 @@ use veroce_device::SharedReceiveQueue;
 use super::Context;
 use super::cq::Cq;
 use super::domain::Pd;
-use super::object::{Entry, Identity, Users, object};
+use super::object::{Entry, Identity, Users, object, require_context};
 use super::post::post_receives;
 use super::xrc::Xrcd;
 use crate::abi::*;
@@ -34,6 +34,8 @@ pub struct Srq {
 object!(Srq starts with ibv_srq, identity);
 
 const CREATE: &str = "ibv_create_srq";
+/// As on cards, and the program is told.
+const LEAST_SGES: u32 = 1;
 
 /// # Safety
 /// `pd` is ours or null.
@@ -45,7 +47,11 @@ unsafe fn create(
     enter(CREATE)?;
     // SAFETY: the caller's promise.
     let (domain, context) = unsafe { (Pd::named(CREATE, pd)?, Context::of((*pd).context)) };
-    let ibv_srq_attr { max_wr, max_sge, .. } = init.attr;
+    let (max_wr, max_sge) = (init.attr.max_wr, init.attr.max_sge.max(LEAST_SGES));
+    if let Some((_, cq)) = xrc {
+        // SAFETY: nothing writes that field.
+        require_context(CREATE, "cq", unsafe { (*cq.c.get()).base.context }, domain.c.context)?;
+    }
     let inner = match xrc {
         Some((xrcd, cq)) => domain.inner.xrc_receive_queue(max_wr, max_sge, xrcd.domain(), &cq.inner),
         None => domain.inner.shared_receive_queue(max_wr, max_sge),
@@ -64,7 +70,7 @@ unsafe fn create(
 
 unsafe extern "C" fn ibv_create_srq(pd: *mut ibv_pd, init: *mut ibv_srq_init_attr) -> *mut ibv_srq {
     // SAFETY: the verbs contract.
-    or_null(|| unsafe { create(pd, *init, None) })
+    or_null(|| unsafe { create(pd, *init, None).inspect(|&srq| (*init).attr.max_sge = Srq::of(srq).max_sge) })
 }
 
 pub unsafe extern "C" fn create_srq_ex(_: *mut ibv_context, init: *mut ibv_srq_init_attr_ex) -> *mut ibv_srq {
@@ -88,6 +94,7 @@ pub unsafe extern "C" fn create_srq_ex(_: *mut ibv_context, init: *mut ibv_srq_i
         };
         let pd = if mask & IBV_SRQ_INIT_ATTR_PD == 0 { std::ptr::null_mut() } else { (*init).pd };
         create(pd, ibv_srq_init_attr { srq_context: (*init).srq_context, attr: (*init).attr }, xrc)
+            .inspect(|&srq| (*init).attr.max_sge = Srq::of(srq).max_sge)
     })
 }
 
