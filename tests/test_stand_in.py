@@ -34,10 +34,10 @@ def conversation(server_host, client_host, count, options=(), **how):
     return server, pingpong(client_host, "-n", count, server_host.address, options=options)
 
 
-def await_traffic(host, client):
+def await_traffic(host, client, **how):
     def sent():
         devices = json.loads(
-            host.run("veroce", "stat", "--json", "--pid", client.pid, check=False).stdout or "{}"
+            host.run("veroce", "stat", "--json", "--pid", client.pid, check=False, **how).stdout or "{}"
         )
         return any(device["totals"]["packets_sent"] > 10 for device in devices.get("devices", []))
 
@@ -79,19 +79,46 @@ def test_a_killed_process_disconnects_its_peer_on_another_host(make_lab, cases, 
         eventually(lambda: not lab.a.run("ss", "-Huax").stdout and not stand_ins(lab.a))
 
 
-@pytest.mark.parametrize("protocol", ["veroce", "rocev2"])
+@pytest.mark.parametrize("story", ["a key", "a changed key", "rocev1"])
+def test_a_killed_process_disconnects_its_peer_however_they_talk(make_lab, cases, story):
+    lab = make_lab("direct")
+    lab.a.run("sh", "-c", "veroce keygen key; veroce keygen new", root=True)
+    options = ("--protocol", "rocev1") if story == "rocev1" else ("--key-file", "key")
+    run, how = ("veroce", "run", *options, "--", cases), {"env": {"ADDRESS": lab.b.address}, "root": True}
+    server = lab.b.start(*run, "accept_and_await_the_end", **how)
+    server.wait_for_output("listening")
+    client = lab.a.start(*run, "connect_and_stay", **how)
+    server.wait_for_output("established")
+
+    def handshakes():
+        (device,) = json.loads(lab.a.run("veroce", "stat", "--json", root=True).stdout)["devices"]
+        return device["counters"]["sessions_established"]
+
+    if story == "a changed key":
+        before = handshakes()
+        lab.a.run("mv", "new", "key", root=True)
+        eventually(lambda: handshakes() > before)
+    client.kill()
+    assert "disconnected" in server.wait(timeout=2).stdout
+
+
+@pytest.mark.parametrize("protocol", ["veroce", "rocev2", "rocev1"])
 def test_a_stopped_peer_is_awaited_and_a_dead_host_is_not(make_lab, protocol):
     need_programs("ib_write_bw")
-    lab = make_lab("routed", 1, "20mbit")
+    is_v1 = protocol == "rocev1"
+    lab = make_lab("direct") if is_v1 else make_lab("routed", 1, "20mbit")
     command = ("veroce", "run", "--protocol", protocol, "--", "ib_write_bw", "-F", "-n", 10**6, "-t", 2)
-    server = lab.b.start(*command)
+    server = lab.b.start(*command, root=is_v1)
     server.wait_for_port(18515)
-    client = lab.a.start(*command, lab.b.address)
-    await_traffic(lab.a, client)
+    client = lab.a.start(*command, lab.b.address, root=is_v1)
+    await_traffic(lab.a, client, root=is_v1)
     server.signal(signal.SIGSTOP)
     time.sleep(1.5)
     assert client.running and client.stderr == ""
-    lab.netlab("loss", 100)
+    if is_v1:
+        lab.b.run("ip", "address", "flush", "to", lab.b.address, root=True)
+    else:
+        lab.netlab("loss", 100)
     assert "gave up on" in client.wait(timeout=3, check=False).stderr
 
 

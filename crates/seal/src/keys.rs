@@ -20,6 +20,7 @@ impl fmt::Display for Fingerprint {
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Key {
     pub psk: [u8; 32],
+    pub farewell: [u8; 32],
     pub fingerprint: Fingerprint,
 }
 
@@ -33,7 +34,11 @@ impl Key {
             filled.map(|()| bytes).expect("SHA-256 gives 32 bytes")
         };
         let [a, b, c, d, ..] = expand(b"fingerprint");
-        Self { psk: expand(b"psk"), fingerprint: Fingerprint(u32::from_be_bytes([a, b, c, d])) }
+        Self {
+            psk: expand(b"psk"),
+            farewell: expand(b"farewell"),
+            fingerprint: Fingerprint(u32::from_be_bytes([a, b, c, d])),
+        }
     }
 }
 

@@ -32,10 +32,12 @@ pub enum Kind {
     NoKey = 6,
     /// A notice: the sender has a key, and got a clear packet.
     KeyNeeded = 7,
+    /// A CM message that a process sealed in advance, and that is sent once it has died.
+    Farewell = 8,
 }
 
 impl Kind {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::Data,
         Self::Initiation,
         Self::Response,
@@ -43,6 +45,7 @@ impl Kind {
         Self::WrongKey,
         Self::NoKey,
         Self::KeyNeeded,
+        Self::Farewell,
     ];
 
     /// Its name in decoded captures.
@@ -55,6 +58,7 @@ impl Kind {
             Self::WrongKey => "wrong-key",
             Self::NoKey => "no-key",
             Self::KeyNeeded => "key-needed",
+            Self::Farewell => "farewell",
         }
     }
 }

@@ -91,6 +91,9 @@ impl Engine {
         let was = self.endpoint.qp(key).state();
         self.endpoint.modify(now, key, &changes, &mut self.resources)?;
         self.choose_datapath(key, was);
+        if let Some(peer) = changes.peer {
+            self.resources.network.expect_peer(now, self.endpoint.qp(key).envelope(), peer);
+        }
         self.check(|checker, engine| checker.on_modify(engine, key, was));
         // Said now, since a QP that only answers would never time out.
         if let Some(route) = changes.route.filter(|it| is_unroutable_loopback(it.source, it.destination)) {

@@ -25,9 +25,7 @@ impl Engine {
         let outcome = work(&mut self.agent, now, &self.resources.network);
         // Before the peer hears anything, in case we die as soon as it has.
         while let Some((id, farewell)) = self.agent.cm.poll_farewell() {
-            // The stand-in has no session, and would send it clear.
-            let farewell = farewell.filter(|_| !self.resources.network.is_sealed());
-            self.resources.network.group.set_farewell(id, farewell.as_ref());
+            self.resources.network.set_farewell(id, farewell);
         }
         while let Some(transmit) = self.agent.cm.poll_transmit() {
             self.send_management(now, &transmit);

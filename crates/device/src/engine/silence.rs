@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use veroce_proto::{Instant, QpId, QpState};
 use veroce_wire::cm::CommId;
-use veroce_wire::{Envelope, Header, Protocol, Qpn, icrc};
+use veroce_wire::{Envelope, Header, Qpn, icrc};
 
 use super::Engine;
 use crate::net::{Diagnosis, News, Statement, Subject, Target};
@@ -22,16 +22,16 @@ pub(super) enum Waiter {
 }
 
 impl Engine {
-    /// Inquiries go over UDP, and clear, since a stand-in has no key.
-    fn can_inquire(&self, protocol: Protocol) -> bool {
-        protocol != Protocol::RoceV1 && !self.resources.network.is_sealed()
+    /// Inquiries go over UDP, even for RoCEv1, and clear, since a stand-in has no key.
+    fn can_inquire(&self) -> bool {
+        !self.resources.network.is_sealed()
     }
 
     fn target_of(&self, key: QpId) -> Option<Target> {
         let qp = self.endpoint.qp(key);
-        let Envelope { protocol, source, destination, .. } = *qp.envelope();
+        let Envelope { source, destination, .. } = *qp.envelope();
         let subject = Subject::Slot(qp.attributes().peer?.slot());
-        self.can_inquire(protocol).then_some(Target { source, destination, subject })
+        self.can_inquire().then_some(Target { source, destination, subject })
     }
 
     /// Half of a QP's patience is spent.
@@ -56,7 +56,7 @@ impl Engine {
         let listener = Subject::Listener(veroce_wire::cm::ServiceId::new(route.space, route.remote.port()));
         let subject = peer.map_or(listener, |peer| Subject::Slot(peer.slot()));
         let target = Target { source: route.local.ip(), destination: route.remote.ip(), subject };
-        if self.can_inquire(self.settings.protocol) {
+        if self.can_inquire() {
             self.waiters.entry(target).or_default().insert(Waiter::Handshake(id));
             self.resources.network.inquirer.ask(self.clock.now(), target, 0, HANDSHAKE_PATIENCE);
         }

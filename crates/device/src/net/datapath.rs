@@ -45,6 +45,18 @@ pub(super) trait Datapath: Send {
         segment_len: usize,
     ) -> io::Result<()>;
 
+    /// The same, to a guest's own UDP port where the datapath can.
+    fn send_to_port(
+        &mut self,
+        now: Instant,
+        envelope: &Envelope,
+        _port: u16,
+        packets: &[u8],
+        segment_len: usize,
+    ) -> io::Result<()> {
+        self.send(now, envelope, packets, segment_len)
+    }
+
     /// What the datapath has learnt about a destination that does not answer.
     fn diagnose(&mut self, now: Instant, envelope: &Envelope) -> Option<Diagnosis>;
 }

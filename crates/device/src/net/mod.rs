@@ -86,13 +86,14 @@ impl Network {
         let key_file = Sealing::key_file(settings)?;
         let watch = Watch::open().map_err(NetError::cannot("watch the network interfaces"))?;
         let recorder = settings.pcap.as_deref().map(|path| Recorder::open(path, interface)).transpose()?;
-        let mut group = Group::join(interface)?;
-        let mut datapath = open_datapath(interface, settings, group.slot())?;
-        datapath.listen(interface, &mut group)?;
+        let (group, datapath) = join_and_listen(interface, settings)?;
         let mut input = Input::default();
         let memberships =
             Memberships::new(settings.receive_buffer).map_err(NetError::cannot("wait for multicast"))?;
         input.watch(&group, &memberships, &*datapath);
+        let sealing = Sealing::new(key_file, group.slot(), settings.quiet)?;
+        let mut output = Output::new(datapath, recorder, sealing, group.slot());
+        output.guests = group.guest_routes(interface.addresses());
         Ok(Self {
             interface: interface.clone(),
             batch: Batch::new(),
@@ -100,12 +101,7 @@ impl Network {
             sender: None,
             impairer: Impairer::new(settings.impair, settings.trimmed_dscp),
 
-            output: Output::new(
-                datapath,
-                recorder,
-                Sealing::new(key_file, group.slot(), settings.quiet)?,
-                group.slot(),
-            ),
+            output,
             input,
             memberships,
             watch,
@@ -159,6 +155,12 @@ impl Network {
             self.impairer.release(now, &mut self.output);
         }
         self.run_sealing_timer(now);
+        self.output.run_guest_timer(now);
+    }
+
+    /// Starts to find out whether a QP's peer has a port of its own, so that the CM's answer to it can go there.
+    pub fn expect_peer(&mut self, now: Instant, envelope: &Envelope, peer: Qpn) {
+        self.output.guests.route_to_slot(now, envelope, peer.slot());
     }
 
     /// Takes back the packet that was pushed last, which has this length.
@@ -174,7 +176,11 @@ impl Network {
     /// When [`flush`](Self::flush) next has something to do. Pushing, flushing and receiving may change it.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        Instant::earliest([self.impairer.deadline(), self.output.sealing.deadline()])
+        Instant::earliest([
+            self.impairer.deadline(),
+            self.output.sealing.deadline(),
+            self.output.guests.deadline(),
+        ])
     }
 
     /// Refills the inbox without blocking, and says whether anything came.
@@ -235,6 +241,7 @@ impl Network {
         let usable: Vec<_> = found.addresses().iter().copied().filter(works).collect();
         self.interface = found;
         self.interface.set_addresses(&usable);
+        self.output.guests.set_addresses(&usable);
         if self.rings.is_in_use() {
             self.rings.listen(&usable);
         }
@@ -333,6 +340,21 @@ impl Network {
             self.impairer.inflict(now, self.batch_sender, &mut self.batch, &mut self.output);
         }
     }
+}
+
+fn join_and_listen(
+    interface: &Interface,
+    settings: &Settings,
+) -> Result<(Group, Box<dyn Datapath>), NetError> {
+    let listen = |mut group: Group| {
+        let mut datapath = open_datapath(interface, settings, group.slot())?;
+        datapath.listen(interface, &mut group).map(|()| (group, datapath))
+    };
+    // Only by trying does a process learn that another user has the ports.
+    let first = listen(Group::join(interface)?)?;
+    let Some(as_guest) = first.0.rejoin_as_guest(interface)? else { return Ok(first) };
+    drop(first);
+    listen(as_guest)
 }
 
 fn open_datapath(

@@ -3,11 +3,13 @@
 use std::io;
 
 use veroce_proto::Instant;
+use veroce_wire::Envelope;
 
 use super::batch::{Batch, dest_qp};
 use super::datapath::Datapath;
 use super::pcap::{Direction, Recorder};
 use super::sealing::Sealing;
+use super::share::{GuestRoutes, Held, Route};
 use super::{Datagram, NetCounters};
 
 pub(super) struct Output {
@@ -19,6 +21,7 @@ pub(super) struct Output {
     /// Cleared for good once the interface has refused a batch and then taken its packets one by one.
     pub batching: bool,
     pub sealing: Sealing,
+    pub guests: GuestRoutes,
     slot: u8,
 }
 
@@ -32,6 +35,7 @@ impl Output {
             last_error: None,
             batching,
             sealing,
+            guests: GuestRoutes::default(),
             slot,
         }
     }
@@ -79,11 +83,40 @@ impl Output {
     #[inline]
     fn put(&mut self, now: Instant, batch: &Batch, bytes: &[u8]) -> io::Result<()> {
         let Batch { envelope, segment_len, .. } = *batch;
-        self.datapath.send(now, &envelope, bytes, segment_len)?;
+        self.deliver(now, &envelope, bytes, segment_len)?;
         self.counters.batches_sent += 1;
         self.counters.packets_sent += bytes.len().div_ceil(segment_len) as u64;
         self.record(batch, bytes);
         Ok(())
+    }
+
+    /// Gives finished packets to the datapath, for the port on which their process receives.
+    #[inline]
+    pub fn deliver(
+        &mut self,
+        now: Instant,
+        envelope: &Envelope,
+        packets: &[u8],
+        segment_len: usize,
+    ) -> io::Result<()> {
+        match self.guests.route(now, envelope, packets) {
+            Route::Standard => self.datapath.send(now, envelope, packets, segment_len),
+            Route::Port(port) => self.datapath.send_to_port(now, envelope, port, packets, segment_len),
+            Route::Pending => self.guests.hold(envelope, packets, segment_len),
+        }
+    }
+
+    /// Probes guests' ports, and sends what has waited for that.
+    #[inline]
+    pub fn run_guest_timer(&mut self, now: Instant) {
+        if self.guests.deadline().is_some_and(|due| due <= now) {
+            for Held { mut envelope, packets, segment_len, .. } in self.guests.on_timer(now) {
+                let prepared = self.datapath.prepare(now, &mut envelope);
+                if prepared.and_then(|()| self.deliver(now, &envelope, &packets, segment_len)).is_err() {
+                    self.counters.send_failures += packets.len().div_ceil(segment_len) as u64;
+                }
+            }
+        }
     }
 
     #[inline]
@@ -104,8 +137,8 @@ mod tests {
     use std::os::fd::BorrowedFd;
     use std::sync::mpsc::{Sender, channel};
 
+    use veroce_wire::Qpn;
     use veroce_wire::icrc::Icrc;
-    use veroce_wire::{Envelope, Qpn};
 
     use super::*;
     use crate::net::share::Group;

@@ -1,17 +1,22 @@
 //! Puts a [`Sealer`] between the transport and the datapath. With a key, every batch passes through it both ways.
 
+use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
 
+use veroce_proto::cm::Transmit;
 use veroce_proto::{Instant, Settings};
 use veroce_seal::{ClearPacket, Limits, Mismatch, Packets, Sealer};
+use veroce_wire::cm::{CommId, Mad, Recipient};
 use veroce_wire::icrc::Icrc;
 use veroce_wire::sealed::{Header, OVERHEAD};
-use veroce_wire::{Envelope, Protocol};
+use veroce_wire::{Envelope, Protocol, TrafficClass};
 
 use super::batch::{Batch, MAX_BYTES, MAX_PACKETS};
 use super::inbox::Entry;
+use super::inquiry::management_packet;
 use super::output::Output;
+use super::share::Farewell;
 use super::{Inbox, NetCounters, NetError, Network};
 use crate::key_file::{KeyFile, KeyWatch};
 
@@ -22,6 +27,8 @@ pub(super) struct Sealing {
     /// A copy of this process would repeat its nonces. A fork that runs no handlers leaves only this to tell by.
     process: u32,
     sealed: Vec<u8>,
+    /// Kept, to be sealed again when the keys change.
+    farewells: HashMap<CommId, Transmit>,
     /// There may be something for [`Network::poll_mismatch`] or [`Network::poll_clear_packet`].
     has_news: bool,
 }
@@ -35,7 +42,14 @@ impl Sealing {
             .map(|file| KeyWatch::start(file, is_quiet))
             .transpose()
             .map_err(NetError::cannot("start a thread"))?;
-        Ok(Self { sealer, watch, process: std::process::id(), sealed: Vec::new(), has_news: false })
+        Ok(Self {
+            sealer,
+            watch,
+            process: std::process::id(),
+            sealed: Vec::new(),
+            farewells: HashMap::new(),
+            has_news: false,
+        })
     }
 
     /// The key file that the settings name, if they can be sealed.
@@ -133,7 +147,7 @@ impl Output {
     ) -> io::Result<()> {
         let at_once = if self.batching { (MAX_BYTES / segment_len).clamp(1, MAX_PACKETS) } else { 1 };
         for part in bytes.chunks(at_once * segment_len) {
-            match self.datapath.send(now, envelope, part, segment_len) {
+            match self.deliver(now, envelope, part, segment_len) {
                 Err(error) if part.len() > segment_len && Self::refuses_batches(&error) => {
                     part.chunks(segment_len)
                         .try_for_each(|packet| self.put_sealed(now, envelope, packet, segment_len))?;
@@ -218,8 +232,34 @@ impl Network {
         let sealing = &mut self.output.sealing;
         if let Some((keys, age)) = sealing.watch.as_ref().and_then(KeyWatch::take_change) {
             sealing.sealer.set_keys(now, keys, age);
+            for (id, farewell) in std::mem::take(&mut sealing.farewells) {
+                self.set_farewell(id, Some(farewell));
+            }
             self.output.send_sealers_own(now);
         }
+    }
+
+    /// Sets what the stand-in sends for a connection if this process dies.
+    pub fn set_farewell(&mut self, id: CommId, farewell: Option<Transmit>) {
+        let sealing = &mut self.output.sealing;
+        let Some(farewell) = farewell else {
+            sealing.farewells.remove(&id);
+            return self.group.set_farewells(id, &[]);
+        };
+        let Transmit { source, destination, .. } = farewell;
+        let (mad, with) =
+            (farewell.mad.encode(), |is_sealed, bytes| Farewell { source, destination, is_sealed, bytes });
+        if !sealing.is_on() {
+            return self.group.set_farewells(id, &[with(false, mad.to_vec())]);
+        }
+        // A request that has had no answer names no process to seal it for. Its listener times out.
+        let Some(Recipient::Connection(peer)) = Mad::peek_recipient(&mad) else { return };
+        let (protocol, traffic_class) = (Protocol::RoceV2, TrafficClass(0));
+        let envelope = Envelope { protocol, source, destination, source_port: 0, traffic_class };
+        let sealed =
+            sealing.sealer.seal_farewell(&envelope, peer.slot(), &management_packet(&envelope, &mad));
+        sealing.farewells.insert(id, farewell);
+        self.group.set_farewells(id, &sealed.into_iter().map(|it| with(true, it)).collect::<Vec<_>>());
     }
 
     /// A peer is silent: says if its keys are why, and makes a new session in case it has lost the old one.
@@ -249,9 +289,9 @@ impl Network {
         self.output.send_sealers_own(now);
     }
 
-    /// Whether packets are waiting for a handshake.
+    /// Whether packets are waiting for a handshake, or for the probe of a guest's port.
     pub fn awaits_handshake(&self) -> bool {
-        self.output.sealing.sealer.is_holding()
+        self.output.sealing.sealer.is_holding() || self.output.guests.is_holding()
     }
 
     pub fn abandon_handshakes(&mut self) {

@@ -4,6 +4,7 @@
 //! authenticated, which is every notice, can start a handshake or explain a failure, and can end nothing.
 
 mod epoch;
+mod farewell;
 mod initiate;
 mod receive;
 mod respond;

@@ -258,3 +258,36 @@ fn a_flood_with_no_key_holds_nothing_and_draws_fewer_bytes_than_it_sent() {
     assert!(wire.in_flight.len() <= 256 && wire.in_flight.iter().all(|it| it.bytes.len() == Header::LEN));
     assert_eq!(std::iter::from_fn(|| wire.processes[1].sealer.poll_mismatch()).count(), 64);
 }
+
+#[test]
+fn a_farewell_opens_with_no_session_under_any_shared_key_and_only_whole_and_in_place() {
+    let (ours, shared) = (key(), key());
+    let both = format!("{ours}{shared}");
+    let mut wire = Wire::new(&[(1, 1, &both), (2, 1, &shared), (2, 2, &shared)], Limits::default());
+    let envelope = wire.envelope(0, 1);
+    let seal = |packet: &[u8]| -> [Frame; 2] {
+        let sealed = wire.processes[0].sealer.seal_farewell(&envelope, 1, packet);
+        std::array::from_fn(|index| Frame { envelope, bytes: sealed[index].clone() })
+    };
+    let mut packet = wire.packet(1, 7);
+    let [_, data] = seal(&packet);
+    packet[5..8].copy_from_slice(&[0, 0, 1]);
+    let ([under_ours, farewell], [_, again]) = (seal(&packet), seal(&packet));
+    assert_ne!(farewell.bytes[Header::LEN..], again.bytes[Header::LEN..]);
+
+    assert_refused(&mut wire, 1, data);
+    assert_refused(&mut wire, 1, under_ours);
+    assert_refused(&mut wire, 2, farewell.clone());
+    let moved = Envelope { source: [10, 0, 0, 3].into(), ..envelope };
+    assert_refused(&mut wire, 1, Frame { envelope: moved, ..farewell.clone() });
+    for bit in 0..farewell.bytes.len() * 8 {
+        let mut forged = farewell.clone();
+        forged.bytes[bit / 8] ^= 1 << (bit % 8);
+        assert_refused(&mut wire, 1, forged);
+    }
+    for len in 1..farewell.bytes.len() {
+        assert_refused(&mut wire, 1, Frame { envelope, bytes: farewell.bytes[..len].to_vec() });
+    }
+    wire.inject(1, farewell);
+    assert_eq!(wire.processes[1].numbers(), [7]);
+}

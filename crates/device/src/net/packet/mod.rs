@@ -169,6 +169,20 @@ impl Datapath for Packet {
         Ok(())
     }
 
+    fn send_to_port(
+        &mut self,
+        now: Instant,
+        envelope: &Envelope,
+        port: u16,
+        packets: &[u8],
+        segment_len: usize,
+    ) -> io::Result<()> {
+        if self.uses_udp(envelope) {
+            return self.udp.send_to_port(now, envelope, port, packets, segment_len);
+        }
+        self.send(now, envelope, packets, segment_len)
+    }
+
     fn diagnose(&mut self, now: Instant, envelope: &Envelope) -> Option<Diagnosis> {
         let hop = self.neighbours.resolve(now, envelope.source, envelope.destination);
         hop.fault(envelope.protocol).or_else(|| self.udp.diagnose(now, envelope))

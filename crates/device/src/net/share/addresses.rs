@@ -11,7 +11,7 @@ use super::attachment::START_TIME;
 use super::connection::{Connection, Message};
 use super::lock_file::LockFile;
 use super::socket_store::{Listener, SocketStore};
-use super::{Group, JOIN_TIMEOUT, RETRY_PAUSE, unix};
+use super::{Group, JOIN_TIMEOUT, RETRY_PAUSE, guest_ports, unix};
 use crate::net::{NetError, ports};
 
 /// How long the last process of an earlier group may take to let go of the ports.
@@ -27,12 +27,13 @@ pub(super) struct Relay {
 }
 
 impl Group {
-    /// Receives on exactly these addresses from now on, and gives our sockets on those that are new and not relayed.
+    /// Receives on exactly these addresses from now on, and gives our sockets on those that are new.
     ///
     /// The first call waits, and fails unless all can be had. Later ones leave what fails to [`Self::must_listen`].
     pub(in crate::net) fn listen(&mut self, addresses: &[IpAddr]) -> Result<Vec<Listener>, NetError> {
         let (start, before) = (Instant::now(), self.held.clone());
         self.held.retain(|address| addresses.contains(address));
+        self.guest_addresses.retain(|address| addresses.contains(address));
         for relay in self.relays.iter_mut().filter(|it| !it.addresses.iter().all(|it| addresses.contains(it)))
         {
             relay.addresses.retain(|address| addresses.contains(address));
@@ -81,12 +82,37 @@ impl Group {
 
     /// Whether packets to this address reach us.
     pub fn receives_on(&self, address: IpAddr) -> bool {
+        self.shares_ports_on(address) && !self.lacks_guest_ports(address)
+    }
+
+    fn has_guest_slot(&self) -> bool {
+        guest_ports::SLOTS.contains(&self.slot)
+    }
+
+    fn lacks_guest_ports(&self, address: IpAddr) -> bool {
+        self.has_guest_slot() && !self.guest_addresses.contains(&address)
+    }
+
+    fn shares_ports_on(&self, address: IpAddr) -> bool {
         self.held.contains(&address) || self.relays.iter().any(|relay| relay.addresses.contains(&address))
     }
 
     fn try_listen(&mut self, addresses: &[IpAddr], listeners: &mut Vec<Listener>) -> Result<(), NetError> {
+        let mut outcome = Ok(());
+        for &address in addresses {
+            if self.lacks_guest_ports(address) {
+                let bound = guest_ports::bind(self.slot, address, self.attachment.names.link);
+                self.guest_addresses.extend(bound.is_ok().then_some(address));
+                outcome = outcome.and(bound.map(|sockets| listeners.extend(sockets)));
+            }
+        }
+        self.share_ports(addresses, listeners).and(outcome)
+    }
+
+    /// Has what comes to ports 4791 and 4794 for our slot reach us.
+    fn share_ports(&mut self, addresses: &[IpAddr], listeners: &mut Vec<Listener>) -> Result<(), NetError> {
         let missing: Vec<_> =
-            addresses.iter().copied().filter(|&address| !self.receives_on(address)).collect();
+            addresses.iter().copied().filter(|&address| !self.shares_ports_on(address)).collect();
         if missing.is_empty() {
             return Ok(());
         }

@@ -1,12 +1,13 @@
 //! The CM messages that end a process's connections, kept where the stand-in can read them once it has died.
 //!
-//! The file has one record for each open connection: a state, the two addresses and a MAD. Writing one wakes nobody.
+//! The file has a record for each open connection, and with keys one for each key: a state, the two addresses and the
+//! message. Writing one wakes nobody.
 
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
 use std::io;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use memmap2::Mmap;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
@@ -14,25 +15,37 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::uio::pwrite;
 use slab::Slab;
-use veroce_proto::cm::Transmit;
-use veroce_wire::Protocol;
-use veroce_wire::cm::{CommId, MAD_LEN, Mad};
+use veroce_wire::cm::{CommId, MAD_LEN};
+use veroce_wire::{Bth, icrc, sealed};
 
 use crate::net::{Descriptor, gid};
 
-const RECORD_LEN: usize = 1 + 16 + 16 + MAD_LEN;
+const HEAD_LEN: usize = 1 + 16 + 16;
+/// A MAD behind a BTH and a DETH.
+const SEALED_LEN: usize = Bth::LEN + 8 + MAD_LEN + icrc::LEN + sealed::OVERHEAD;
+const RECORD_LEN: usize = HEAD_LEN + SEALED_LEN;
 /// Twice the most QPs. The file takes memory only where it is written.
 const MAX_RECORDS: usize = 1 << 16;
 /// A record's first byte. Records are used from the front, so none follows one that has never been used.
 const NEVER_USED: u8 = 0;
 const VACANT: u8 = 1;
-const USED: u8 = 2;
+const CLEAR: u8 = 2;
+const SEALED: u8 = 3;
+
+/// It goes by UDP even for a connection in RoCEv1, since the stand-in has no privilege.
+pub(in crate::net) struct Farewell {
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    pub is_sealed: bool,
+    /// A MAD, or if sealed a whole packet.
+    pub bytes: Vec<u8>,
+}
 
 /// The process's end.
 pub(super) struct Farewells {
     pub file: Descriptor,
     records: Slab<()>,
-    by_id: HashMap<CommId, usize>,
+    by_id: HashMap<CommId, Vec<usize>>,
     room: usize,
 }
 
@@ -47,21 +60,28 @@ impl Farewells {
         Ok(Self { file, records: Slab::new(), by_id: HashMap::new(), room })
     }
 
-    /// RoCEv1 has no farewell, since the stand-in has only UDP sockets.
-    pub fn set(&mut self, id: CommId, farewell: Option<&Transmit>) {
-        let (index, record) = match farewell.filter(|it| it.protocol != Protocol::RoceV1) {
-            Some(_) if self.records.len() == self.room && !self.by_id.contains_key(&id) => return,
-            Some(Transmit { source, destination, mad, .. }) => (
-                *self.by_id.entry(id).or_insert_with(|| self.records.insert(())),
-                [&[USED][..], &gid(*source), &gid(*destination), &mad.encode()].concat(),
-            ),
-            None => {
-                let Some(index) = self.by_id.remove(&id) else { return };
-                self.records.remove(index);
-                (index, vec![VACANT])
-            }
-        };
-        _ = pwrite(&self.file, &record, (index * RECORD_LEN) as i64);
+    pub fn is_empty(&self) -> bool {
+        self.by_id.is_empty()
+    }
+
+    /// Replaces a connection's farewells.
+    pub fn set(&mut self, id: CommId, farewells: &[Farewell]) {
+        let write = |index: usize, record: &[u8]| _ = pwrite(&self.file, record, (index * RECORD_LEN) as i64);
+        let mut places = self.by_id.remove(&id).unwrap_or_default();
+        for index in places.drain(farewells.len().min(places.len())..) {
+            self.records.remove(index);
+            write(index, &[VACANT]);
+        }
+        while places.len() < farewells.len() && self.records.len() < self.room {
+            places.push(self.records.insert(()));
+        }
+        for (&index, Farewell { source, destination, is_sealed, bytes }) in places.iter().zip(farewells) {
+            let state = if *is_sealed { SEALED } else { CLEAR };
+            write(index, &[&[state][..], &gid(*source), &gid(*destination), bytes].concat());
+        }
+        if !places.is_empty() {
+            self.by_id.insert(id, places);
+        }
     }
 }
 
@@ -74,13 +94,15 @@ impl FarewellReader {
         unsafe { Mmap::map(file) }.map(Self)
     }
 
-    pub fn read(self) -> Vec<Transmit> {
+    pub fn read(self) -> Vec<Farewell> {
         let records = self.0.as_chunks::<RECORD_LEN>().0.iter().take_while(|record| record[0] != NEVER_USED);
         let parse = |record: &[u8; RECORD_LEN]| {
             let address = |at: usize| Some(Ipv6Addr::from(*record[at..].first_chunk::<16>()?).to_canonical());
-            let mad = Mad::parse(&record[RECORD_LEN - MAD_LEN..]).ok()?;
-            Some(Transmit { protocol: Protocol::RoceV2, source: address(1)?, destination: address(17)?, mad })
+            let (is_sealed, len) =
+                (record[0] == SEALED, if record[0] == SEALED { SEALED_LEN } else { MAD_LEN });
+            let bytes = record[HEAD_LEN..][..len].to_vec();
+            Some(Farewell { source: address(1)?, destination: address(17)?, is_sealed, bytes })
         };
-        records.filter(|record| record[0] == USED).filter_map(parse).collect()
+        records.filter(|record| record[0] != VACANT).filter_map(parse).collect()
     }
 }

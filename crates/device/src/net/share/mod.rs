@@ -5,13 +5,16 @@
 //! process, and the CM's ports are in the [`port_table`]. Its [`stand_in`] does what needs the kernel on a card.
 //!
 //! The kernel lets only one user have a port, and whoever has one of its sockets can disturb the others. So a later
-//! user on an address gets no socket. Its processes are *guests*, whose packets the first user's stand-in relays.
+//! user on an address gets no socket. Its processes are *guests*, which receive on [ports of their own](guest_ports). The
+//! first user's stand-in relays only what is sent to 4791 and 4794 all the same.
 
 mod addresses;
 mod attachment;
 mod connection;
 mod farewells;
 mod group_handle;
+pub(super) mod guest_ports;
+mod guest_routes;
 mod lock_file;
 mod port_table;
 mod slot_table;
@@ -22,19 +25,21 @@ pub(super) mod unix;
 
 use std::io;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use veroce_proto::Instant;
-use veroce_proto::cm::Transmit;
 use veroce_wire::cm::{CommId, ServiceId};
 
 use self::addresses::Relay;
 use self::attachment::{Attachment, START_TIME};
 use self::connection::{Connection, LABEL_LEN, Message};
+pub(super) use self::farewells::Farewell;
 use self::farewells::Farewells;
+pub(super) use self::guest_routes::{GuestRoutes, Held, Route};
 use self::lock_file::LockFile;
 pub(crate) use self::lock_file::Sharing;
 pub(crate) use self::port_table::PortClaim;
@@ -60,14 +65,18 @@ const RETRY_PAUSE: Duration = Duration::from_millis(2);
 const COMMON_BUFFER: libc::c_int = 4 << 20;
 /// What a process with no socket of its own takes its receive buffer to be: Linux's usual one. A relay holds more.
 pub(super) const RELAY_BUFFER: usize = 416 << 10;
+/// While it has sealed farewells, an idle process wakes this often, and so seals them again if its keys have changed.
+const KEY_CHECK: Duration = Duration::from_millis(500);
 const MAX_FINDINGS: usize = 16;
 
 /// This process's membership.
 pub(crate) struct Group {
     slot: u8,
     netdev: String,
-    /// The addresses on which we have sockets of our own.
+    /// The addresses on which our group has ports 4791 and 4794.
     held: Vec<IpAddr>,
+    /// In a guest's slot, the addresses on which we have its ports.
+    guest_addresses: Vec<IpAddr>,
     relays: Vec<Relay>,
     attachment: Attachment,
     /// Readable while any connection is.
@@ -80,6 +89,7 @@ pub(crate) struct Group {
     /// When to look whether the stand-in that we wait for exists, and to send what it had no room for.
     check_at: Option<Instant>,
     awaits_stand_in: bool,
+    key_check_at: Option<Instant>,
     /// While some address is not received on: how long to leave between tries, and when the next is.
     relisten_pause: Option<Duration>,
     relisten_at: Option<Instant>,
@@ -97,13 +107,32 @@ pub(crate) struct Group {
 
 impl Group {
     pub fn join(interface: &Interface) -> Result<Self, NetError> {
+        Self::join_in(1..=MAX_PROCESSES, interface)
+    }
+
+    /// Joins again in a slot that has ports of its own, if [`listen`](Self::listen) found that we are a guest.
+    pub fn rejoin_as_guest(&self, interface: &Interface) -> Result<Option<Self>, NetError> {
+        // Only the UDP datapath reads those ports.
+        let is_guest = !self.relays.is_empty() && !self.has_tap;
+        is_guest.then(|| Self::join_in(guest_ports::SLOTS, interface)).transpose()
+    }
+
+    fn join_in(mut slots: RangeInclusive<u8>, interface: &Interface) -> Result<Self, NetError> {
+        let limit = slots.len() as u8;
         let (names, netdev) = (Names { link: interface.index() }, interface.netdev().to_owned());
         let failed = NetError::cannot::<io::Error>("join the processes that share this interface");
-        let take = |slot| {
-            Some(names.slot(slot).and_then(|name| unix::listen_at(&name)).transpose()?.map(|it| (slot, it)))
+        let are_ports_taken = |slot| {
+            let is_taken = |&address| {
+                matches!(guest_ports::bind(slot, address, names.link), Err(NetError::PortInUse { .. }))
+            };
+            guest_ports::SLOTS.contains(&slot) && interface.addresses().iter().any(is_taken)
         };
-        let Some((slot, slot_name)) = (1..=MAX_PROCESSES).find_map(take).transpose().map_err(&failed)? else {
-            return Err(NetError::TooManyProcesses { netdev, limit: MAX_PROCESSES });
+        let take = |slot| {
+            let name = names.slot(slot).and_then(|name| unix::listen_at(&name)).transpose()?;
+            (!are_ports_taken(slot)).then(|| name.map(|it| (slot, it)))
+        };
+        let Some((slot, slot_name)) = slots.find_map(take).transpose().map_err(&failed)? else {
+            return Err(NetError::TooManyProcesses { netdev, limit });
         };
         let attachment = Attachment::enter(names, &netdev)?;
         Self::with(attachment, slot, slot_name, netdev).map_err(failed)
@@ -119,6 +148,7 @@ impl Group {
             slot,
             netdev,
             held: Vec::new(),
+            guest_addresses: Vec::new(),
             relays: Vec::new(),
             attachment,
             readiness: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
@@ -128,6 +158,7 @@ impl Group {
             is_open: false,
             check_at: None,
             awaits_stand_in: false,
+            key_check_at: None,
             relisten_pause: None,
             relisten_at: None,
             unsorted: Vec::new(),
@@ -160,8 +191,11 @@ impl Group {
     }
 
     /// Sets what the stand-in sends for a connection if this process dies.
-    pub fn set_farewell(&mut self, id: CommId, farewell: Option<&Transmit>) {
-        self.farewells.set(id, farewell);
+    pub(super) fn set_farewells(&mut self, id: CommId, farewells: &[Farewell]) {
+        self.farewells.set(id, farewells);
+        if farewells.iter().any(|farewell| farewell.is_sealed) {
+            self.key_check_at.get_or_insert(Instant::ZERO);
+        }
     }
 
     /// Readable when [`collect`](Self::collect) has something to do.
@@ -171,13 +205,16 @@ impl Group {
 
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        Instant::earliest([self.check_at, self.relisten_at])
+        Instant::earliest([self.check_at, self.relisten_at, self.key_check_at])
     }
 
     #[inline]
     pub fn on_timer(&mut self, now: Instant) {
         if self.check_at.is_some_and(|due| due <= now) {
             self.check_stand_in(now);
+        }
+        if self.key_check_at.is_some_and(|due| due <= now) {
+            self.key_check_at = (!self.farewells.is_empty()).then(|| now + KEY_CHECK);
         }
     }
 

@@ -36,8 +36,8 @@ pub(super) struct PortTable {
 
 #[derive(Default)]
 struct State {
-    /// By the user whose group it is.
-    files: BTreeMap<u32, LockFile>,
+    /// With the user whose group it is. Our own group's is first, and so is believed before another user's.
+    files: Vec<(u32, LockFile)>,
     /// Ours, by offset and serial number, since an opening's own locks never conflict.
     claims: BTreeMap<(i64, u64), (Range<i64>, Sharing)>,
     serial: u64,
@@ -62,11 +62,12 @@ impl PortTable {
     pub fn add_file(&self, uid: u32, file: LockFile) {
         let mut state = self.state();
         // The file outlasts a stand-in, and our ports must not be free even for a moment.
-        if state.files.get(&uid).is_some_and(|known| super::unix::are_same(&known.0, &file.0)) {
+        if state.files().any(|known| super::unix::are_same(&known.0, &file.0)) {
             return;
         }
         state.claims.values().for_each(|(bytes, sharing)| _ = file.try_lock(bytes, *sharing));
-        state.files.insert(uid, file);
+        state.files.retain(|(other, _)| *other != uid);
+        state.files.push((uid, file));
     }
 
     /// Gives up everything, for a process that leaves. A claim may outlive it.
@@ -86,8 +87,7 @@ impl PortTable {
             return Err(in_use);
         }
         let lock = |file: &LockFile| file.try_lock(&bytes, sharing);
-        let outcome: io::Result<bool> =
-            state.files.values().try_fold(true, |all, file| Ok(all && lock(file)?));
+        let outcome: io::Result<bool> = state.files().try_fold(true, |all, file| Ok(all && lock(file)?));
         if !outcome.as_ref().is_ok_and(|all| *all) {
             state.unlock(&bytes);
             return Err(outcome.map_or_else(NetError::cannot("claim a port"), |_| in_use));
@@ -103,7 +103,7 @@ impl PortTable {
         service.port_space()?;
         let (state, bytes) = (self.state(), bytes_of(service, address, 1));
         let ours = state.overlapping(&bytes).next().cloned();
-        let (held, sharing) = ours.or_else(|| state.files.values().find_map(|file| file.holder(&bytes)))?;
+        let (held, sharing) = ours.or_else(|| state.files().find_map(|file| file.holder(&bytes)))?;
         let len = held.end - held.start;
         Some(PortHolder { slot: len as u8, is_wildcard: len >> SLOT_BITS != 0, sharing })
     }
@@ -115,6 +115,10 @@ impl PortTable {
 }
 
 impl State {
+    fn files(&self) -> impl Iterator<Item = &LockFile> {
+        self.files.iter().map(|(_, file)| file)
+    }
+
     fn overlapping(&self, bytes: &Range<i64>) -> impl Iterator<Item = &(Range<i64>, Sharing)> {
         let family = bytes.start - bytes.start % FAMILY_SPAN;
         let earlier = self.claims.range((family, 0)..(bytes.end, 0)).map(|(_, claim)| claim);
@@ -123,7 +127,7 @@ impl State {
 
     /// Frees these bytes, but for what our other claims cover.
     fn unlock(&self, bytes: &Range<i64>) {
-        for file in self.files.values() {
+        for file in self.files() {
             file.unlock(bytes);
             self.overlapping(bytes).for_each(|(kept, sharing)| _ = file.try_lock(kept, *sharing));
         }

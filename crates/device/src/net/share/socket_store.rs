@@ -29,7 +29,7 @@ pub(in crate::net) struct Listener {
     pub socket: Descriptor,
     pub protocol: Protocol,
     pub address: IpAddr,
-    port: u16,
+    pub(super) port: u16,
 }
 
 pub(super) struct Store {
@@ -146,6 +146,10 @@ impl<'a> SocketStore<'a> {
 
     /// A slot's sockets on addresses that the group has acquired, made along with those of any lower slot that has none.
     pub fn listeners(&mut self, slot: u8, addresses: &[IpAddr]) -> io::Result<Vec<Listener>> {
+        // A guest whose group has come to hold the ports keeps its slot, and is relayed by its own stand-in.
+        if slot > super::MAX_PROCESSES {
+            return Ok(Vec::new());
+        }
         let can_steer = self.can_steer;
         for next in (1..=slot).filter(|_| can_steer) {
             let has =

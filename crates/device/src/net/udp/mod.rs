@@ -22,6 +22,7 @@ use super::{Descriptor, Diagnosis, Inbox, Interface, NetError, bpf, socket};
 
 pub(super) struct Udp {
     listeners: Vec<Listener>,
+    link: u32,
     paths: Paths,
     burst: ReceiveHeaders,
     pub receive_buffer: libc::c_int,
@@ -39,6 +40,7 @@ impl Udp {
         let paths = Paths::new(interface.index());
         Self {
             listeners: Vec::new(),
+            link: interface.index(),
             paths,
             burst: ReceiveHeaders::new(),
             receive_buffer: settings.receive_buffer.try_into().unwrap_or(libc::c_int::MAX),
@@ -89,7 +91,17 @@ impl Datapath for Udp {
 
     fn receive(&mut self, socket: usize, count: usize, inbox: &mut Inbox) -> usize {
         let Some(listener) = self.listeners.get(socket) else { return 0 };
-        read(&mut self.burst, &listener.socket, (listener.protocol, listener.address), count, inbox)
+        let first = inbox.entries.len();
+        let count =
+            read(&mut self.burst, &listener.socket, (listener.protocol, listener.address), count, inbox);
+        if listener.is_a_guests() {
+            for index in (first..inbox.entries.len()).rev() {
+                if listener.answer_probe(&inbox.view(&inbox.entries[index]), self.link) {
+                    inbox.entries.remove(index);
+                }
+            }
+        }
+        count
     }
 
     fn overruns(&self) -> u64 {
@@ -114,7 +126,18 @@ impl Datapath for Udp {
         packets: &[u8],
         segment_len: usize,
     ) -> io::Result<()> {
-        self.paths.send(now, envelope, packets, segment_len)
+        self.paths.send(now, envelope, envelope.protocol.udp_port().unwrap_or(0), packets, segment_len)
+    }
+
+    fn send_to_port(
+        &mut self,
+        now: Instant,
+        envelope: &Envelope,
+        port: u16,
+        packets: &[u8],
+        segment_len: usize,
+    ) -> io::Result<()> {
+        self.paths.send(now, envelope, port, packets, segment_len)
     }
 
     fn diagnose(&mut self, now: Instant, envelope: &Envelope) -> Option<Diagnosis> {

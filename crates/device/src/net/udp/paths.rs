@@ -106,12 +106,13 @@ impl Paths {
         &mut self,
         now: Instant,
         envelope: &Envelope,
+        port: u16,
         packets: &[u8],
         segment_len: usize,
     ) -> io::Result<()> {
         let source = self.sources.iter().find(|it| it.address == envelope.source);
         let path = source.and_then(|it| it.path(envelope.source_port)).ok_or(io::ErrorKind::NotConnected)?;
-        let to = socket::endpoint(envelope.destination, envelope.protocol.udp_port().unwrap_or(0), self.link);
+        let to = socket::endpoint(envelope.destination, port, self.link);
         let mut control = Control::new();
         if packets.len() > segment_len {
             control.push(libc::SOL_UDP, libc::UDP_SEGMENT, &(segment_len as u16).to_ne_bytes());

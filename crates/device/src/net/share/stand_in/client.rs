@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::super::connection::{Connection, Message};
 use super::super::farewells::FarewellReader;
 use super::super::socket_store::SocketStore;
-use super::super::unix;
+use super::super::{guest_ports, unix};
 use super::StandIn;
 use super::routing::Pending;
 use crate::net::Descriptor;
@@ -78,7 +78,7 @@ impl StandIn {
             }
             (Message::Attach { slot }, Role::Joining | Role::Stranger(_)) => {
                 let role = match descriptors {
-                    _ if !(1..=super::super::MAX_PROCESSES).contains(&slot) => return Err(refused()),
+                    _ if !(1..=*guest_ports::SLOTS.end()).contains(&slot) => return Err(refused()),
                     [] if self.names.has_slot(&client.connection.socket, slot)? => Role::Guest(slot),
                     [handle, farewells] if self.handle.is_same_as(handle) => {
                         client.farewells = FarewellReader::new(farewells).ok();
@@ -110,7 +110,7 @@ impl StandIn {
         }
         self.clients[index].role = role;
         // A guest's slot stays diverted and marked when it leaves, so that its peers' last packets reach no member.
-        let is_guest = role == Role::Guest(slot);
+        let is_guest = role == Role::Guest(slot) || guest_ports::SLOTS.contains(&slot);
         if is_guest == self.diverted.contains(&slot) {
             return Ok(());
         }

@@ -10,6 +10,7 @@ use nix::sys::socket::{MsgFlags, sendto};
 use veroce_proto::cm::Transmit;
 use veroce_wire::{Envelope, Protocol, ROCEV2_PORT, TrafficClass};
 
+use super::super::farewells::Farewell;
 use crate::net::inquiry::management_packet;
 use crate::net::{Descriptor, socket};
 
@@ -29,7 +30,7 @@ pub(super) struct Outbox {
     link: u32,
     sockets: HashMap<IpAddr, (Descriptor, u16)>,
     /// By the copies sent so far, and so each in the order that they are due.
-    farewells: [VecDeque<(Instant, Transmit)>; WAITS.len() + 1],
+    farewells: [VecDeque<(Instant, Farewell)>; WAITS.len() + 1],
     next_turn: Instant,
 }
 
@@ -38,8 +39,13 @@ impl Outbox {
         Self { link, sockets: HashMap::new(), farewells: Default::default(), next_turn: Instant::now() }
     }
 
-    /// A failure loses the message, as the network may.
     pub fn send(&mut self, Transmit { source, destination, mad, .. }: &Transmit) {
+        let bytes = mad.encode().to_vec();
+        self.send_message(&Farewell { source: *source, destination: *destination, is_sealed: false, bytes });
+    }
+
+    /// A failure loses the message, as the network may.
+    fn send_message(&mut self, Farewell { source, destination, is_sealed, bytes }: &Farewell) {
         let open = || -> io::Result<_> {
             let socket = socket::open_udp(*source)?;
             socket::bind(&socket, *source, 0, self.link)?;
@@ -57,14 +63,15 @@ impl Outbox {
             traffic_class: TrafficClass(0),
         };
         let to = socket::endpoint(*destination, ROCEV2_PORT, self.link);
-        _ = sendto(socket.as_raw_fd(), &management_packet(&envelope, &mad.encode()), &to, MsgFlags::empty());
+        let packet = if *is_sealed { bytes } else { &management_packet(&envelope, bytes) };
+        _ = sendto(socket.as_raw_fd(), packet, &to, MsgFlags::empty());
     }
 
     pub fn close_sockets(&mut self) {
         self.sockets.clear();
     }
 
-    pub fn add_farewells(&mut self, farewells: Vec<Transmit>) {
+    pub fn add_farewells(&mut self, farewells: Vec<Farewell>) {
         let now = Instant::now();
         self.farewells[0].extend(farewells.into_iter().map(|farewell| (now, farewell)));
     }
@@ -83,7 +90,7 @@ impl Outbox {
             let is_due = |queue: &VecDeque<(Instant, _)>| queue.front().is_some_and(|(due, _)| *due <= now);
             let Some(copies) = self.farewells.iter().position(is_due) else { return };
             let Some((_, farewell)) = self.farewells[copies].pop_front() else { return };
-            self.send(&farewell);
+            self.send_message(&farewell);
             if let Some(&wait) = WAITS.get(copies) {
                 self.farewells[copies + 1].push_back((now + wait, farewell));
             }
