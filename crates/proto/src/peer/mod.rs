@@ -156,6 +156,7 @@ impl Peer {
                 (path, room(&each[path.index()])?)
             }
         };
+        let bytes = self.paths[path].run_bytes(bytes);
         // The short messages of many QPs share a batch, however little the pace would let full packets have.
         let spare_packets =
             if is_short && self.turn.is_followed { self.context(path).spare_packets(bytes) } else { 0 };
@@ -298,6 +299,14 @@ impl Peer {
     #[inline]
     pub fn run_ended(&mut self, now: Instant, link: &Link, path: PathId, rtt: Option<Nanos>) {
         self.paths.on_return(now, path, (rtt, &self.rtt), self.marked == Some(path), &link.settings);
+    }
+
+    /// The packet that ended a run on `path` has arrived. `late` is when it was sent, if it had been seen missing.
+    #[inline]
+    pub fn run_arrived(&mut self, link: &Link, path: PathId, late: Option<Instant>) {
+        let overtaken =
+            late.filter(|_| paths::has_tokens(&link.settings)).map(|sent| self.answered.since(sent));
+        self.paths[path].fit_runs(overtaken.unwrap_or_default());
     }
 
     /// Tells each context what the acknowledgment showed it.

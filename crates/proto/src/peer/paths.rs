@@ -7,6 +7,9 @@
 //!
 //! A path that is longer is not late. A *survey* probes all paths at one moment, so that a queue which they share
 //! cancels out; what a path then takes beyond the quickest is its *detour*, and is left out of every comparison.
+//!
+//! A run that suits the sum of the links is itself a long queue on a slow one, which would then never keep a token.
+//! So a path whose runs are overtaken gets shorter ones. One link never overtakes itself, and keeps whole batches.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -25,6 +28,13 @@ const MAX_TOKENS: usize = 32;
 const LATENESS_PER_MOVE: f32 = 2.0;
 /// What a run that is no earlier than usual counts for at least, so that even queues do not end the search.
 const LEAST_LATENESS: f32 = 0.125;
+/// A run that later ones overtake by this much, beyond its detour, was too long for its link. It is the default of
+/// `model`'s `queue`, which is about the most that links with even queues differ by.
+const OVERTAKEN_BY: Nanos = Nanos(1_000_000);
+/// Its path's runs are then halved, down to this share. Less would cost more in system calls than it fills.
+const LEAST_RUN_SHARE: f32 = 0.25;
+/// They grow back by this factor with each, so that one in 350 finds the limit again.
+const RUN_REGROWTH: f32 = 1.002;
 /// A path that takes this many times the usual round trip is slow, and not just late.
 const FAR_BEHIND: u64 = 2;
 /// The slow-path windows for which a slow path is left alone.
@@ -90,6 +100,8 @@ pub(crate) struct Path {
     slow_until: Instant,
     slow_signals: u32,
     slow_since: Instant,
+    /// The share by which its runs are shorter than whole ones.
+    shortening: f32,
     /// The bytes sent on it, over its weight.
     service: u64,
 }
@@ -110,6 +122,19 @@ impl Path {
     fn measure(&mut self, sample: Nanos) {
         self.least = if self.rtt == Nanos(0) { sample } else { self.least.min(sample) };
         self.rtt = if self.rtt == Nanos(0) { sample } else { (self.rtt + sample) / 2 };
+    }
+
+    /// What it takes of a whole run of `bytes`.
+    #[inline]
+    pub fn run_bytes(&self, bytes: u64) -> u64 {
+        if self.shortening == 0.0 { bytes } else { (bytes as f32 * (1.0 - self.shortening)) as u64 }
+    }
+
+    /// A run has arrived, after one that was sent `overtaken` later than it.
+    #[inline]
+    pub fn fit_runs(&mut self, overtaken: Nanos) {
+        let factor = if overtaken > self.detour + OVERTAKEN_BY { 0.5 } else { RUN_REGROWTH };
+        self.shortening = 1.0 - ((1.0 - self.shortening) * factor).clamp(LEAST_RUN_SHARE, 1.0);
     }
 
     /// Something sent on it arrived.
@@ -317,8 +342,7 @@ impl Paths {
             return;
         }
         // Tokens already move what makes a path a little late. Taking all of its traffic would only flood the next.
-        let has_tokens = settings.path_mode == PathMode::Shared && settings.path_weights.is_empty();
-        if has_tokens && path.rtt > Nanos(0) && path.rtt - path.detour < usual * FAR_BEHIND {
+        if has_tokens(settings) && path.rtt > Nanos(0) && path.rtt - path.detour < usual * FAR_BEHIND {
             return;
         }
         if path.slow_signals == 0 || now.since(path.slow_since) > window {
@@ -398,6 +422,12 @@ impl Paths {
         self.probe_turn = (self.probe_turn + 1) % self.all.len().max(1);
         Some(PathId(self.probe_turn as u8))
     }
+}
+
+/// Whether acknowledgments set the paths' weights.
+#[inline]
+pub(super) fn has_tokens(settings: &Settings) -> bool {
+    settings.path_mode == PathMode::Shared && settings.path_weights.is_empty()
 }
 
 impl std::ops::Index<PathId> for Paths {

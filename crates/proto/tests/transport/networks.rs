@@ -69,7 +69,7 @@ impl Case {
             }
             5 => Trouble::Cubic,
             6 => Trouble::Rivals(rng.usize(1..8), ms(rng.u64(..100))),
-            _ => Trouble::Paths(rng.usize(2..=4), log_uniform(rng, 1.0..=5.0), log_uniform(rng, 1.0..=3.0)),
+            _ => Trouble::Paths(rng.usize(2..=4), log_uniform(rng, 1.0..=5.0), log_uniform(rng, 1.0..=5.0)),
         };
         let most_loss = match trouble {
             Trouble::None => 0.3,

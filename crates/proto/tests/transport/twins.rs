@@ -77,6 +77,24 @@ fn a_slow_link_does_not_hold_back_the_others() {
 }
 
 #[test]
+fn links_that_differ_five_times_in_rate_and_in_delay_are_all_used() {
+    const MEGABITS: [f64; 4] = [100.0, 200.0, 300.0, 500.0];
+    for (seed, lengths) in (0..).zip([[1, 2, 3, 5], [5, 3, 2, 1], [2, 5, 1, 3]]) {
+        for unit in [1, 4, 10] {
+            let mut lab = four_links(seed);
+            for ((route, megabits), length) in lab.network.routes.iter_mut().zip(MEGABITS).zip(lengths) {
+                route.set_rate(megabits);
+                route.set_round_trip(ms(unit * length));
+            }
+            let mut lab = lab.start(Workload::writes(1 << 20, 64));
+            lab.run_for(SECOND);
+            let share = lab.measure(SECOND).goodput() / MEGABITS.iter().sum::<f64>();
+            expect!("round trips of {lengths:?} x {unit} ms", share, 0.85..);
+        }
+    }
+}
+
+#[test]
 fn a_cut_link_is_left_and_taken_back() {
     for seed in SEEDS {
         let link = seed as usize % 4;

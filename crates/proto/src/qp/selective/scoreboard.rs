@@ -417,6 +417,8 @@ impl Scoreboard {
             rtt.into_iter().for_each(|rtt| cx.peer.timed(path, rtt));
             // A run whose own answer never came may be on a path that is dead on the way back.
             if sent.position.ends_run && sent.order > self.untimed {
+                let is_late = sent.fate == Fate::Missing && !sent.is_resent();
+                cx.peer.run_arrived(cx.link, path, is_late.then_some(sent.time));
                 cx.peer.run_ended(cx.now, cx.link, path, rtt);
             }
         }
