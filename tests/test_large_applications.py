@@ -1,8 +1,9 @@
-"""Mooncake, NIXL, PyTorch's RPC, Gloo, Ceph and Valkey. Some fall back to TCP silently, so counters are read.
+"""Mooncake, NIXL, PyTorch's RPC, Gloo, Ceph, Valkey and SPDK. Counters show that none falls back to TCP.
 
-`tools/test --exhaustive` installs all but Valkey, which is built from source.
+`tools/test --exhaustive` installs all but Valkey and SPDK, which are built from source.
 """
 
+import json
 import os
 import random
 import re
@@ -32,6 +33,7 @@ VALKEY = Path(os.environ.get("VEROCE_TEST_VALKEY", "/nonexistent"))
 with_valkey = pytest.mark.skipif(
     not VALKEY.exists(), reason="needs VEROCE_TEST_VALKEY, a source tree built with BUILD_RDMA=yes"
 )
+SPDK = Path(os.environ.get("VEROCE_TEST_SPDK", "/nonexistent"))
 
 
 def finish(*processes):
@@ -169,3 +171,59 @@ def test_valkey_drops_a_killed_client(placement, valkey):
     killed = time.monotonic()
     while clients():
         assert time.monotonic() - killed < 2
+
+
+NQN = "nqn.2016-06.io.spdk:test"
+
+
+def start_spdk(placement, host, program, core, subsystems, *words):
+    """`subsystems` has, for each, the calls that configure it."""
+    name = Path(program).name
+    calls = [
+        {
+            "subsystem": subsystem,
+            "config": [{"method": method, "params": it} for method, it in config.items()],
+        }
+        for subsystem, config in subsystems.items()
+    ]
+    (host.directory / f"{name}.json").write_text(json.dumps({"subsystems": calls}))
+    options = f"--no-huge --no-pci -s 512 -m [{core}] --disable-cpumask-locks -c {name}.json"
+    options += f" -r {host.directory}/{name}.sock"
+    env = {
+        "XDG_RUNTIME_DIR": str(host.directory),
+        "LD_LIBRARY_PATH": f"{SPDK}/build/lib:{SPDK}/dpdk/build/lib",
+    }
+    return placement.start(host, SPDK / program, *options.split(), *words, env=env)
+
+
+@pytest.mark.skipif(not SPDK.exists(), reason="needs VEROCE_TEST_SPDK, a source tree built --with-rdma")
+# Data within the command's Send, in one Read or Write, and in several with several buffers each.
+@pytest.mark.parametrize("size", [4096, 64 << 10, MIB])
+def test_spdk(placement, size):
+    server, client, cores = placement.server, placement.client, sorted(os.sched_getaffinity(0))
+    address = {"trtype": "RDMA", "adrfam": "IPv4", "traddr": server.address, "trsvcid": "4420"}
+    target = {
+        "bdev": {"bdev_malloc_create": {"name": "disk", "num_blocks": 16384, "block_size": 4096}},
+        "nvmf": {
+            "nvmf_create_transport": {"trtype": "RDMA"},
+            "nvmf_create_subsystem": {"nqn": NQN, "allow_any_host": True},
+            "nvmf_subsystem_add_ns": {"nqn": NQN, "namespace": {"bdev_name": "disk"}},
+            "nvmf_subsystem_add_listener": {"nqn": NQN, "listen_address": address},
+        },
+    }
+    initiator = {"bdev": {"bdev_nvme_attach_controller": {"name": "remote", "subnqn": NQN, **address}}}
+    counters = [ReceivedBytes(host) for host in (server, client)]
+    serving = start_spdk(placement, server, "build/bin/nvmf_tgt", cores[0], target)
+    serving.wait_for_output("Target Listening")
+    # It reads back each block that it writes, and fails if they differ.
+    workload = f"-w verify -q 16 -o {size} -t 2".split()
+    (result,) = finish(
+        start_spdk(placement, client, "build/examples/bdevperf", cores[-1], initiator, *workload)
+    )
+    serving.signal(signal.SIGTERM)
+    (served,) = finish(serving)
+    iops, failures = map(float, re.search(r"Total +: +(\S+) +\S+ +(\S+)", result.stdout).groups())
+    assert iops > 0 and failures == 0, str(result)
+    # Each host has had at least one second's worth, and one whole queue.
+    assert min(received() for received in counters) >= max(iops, 16) * size
+    assert "veroce:" not in result.stderr + served.stderr
