@@ -7,7 +7,7 @@ from rdmacm import build_cases, converse
 from support import need_programs
 
 PORT = 20000
-GUEST_PORTS = "61698-61949"
+GUEST_PORTS = "61762-61949"
 THIRD_USER = ("setpriv", "--reuid=61003", "--regid=61003", "--clear-groups")
 
 
@@ -97,7 +97,7 @@ def test_behind_a_firewall_a_later_user_is_relayed(make_lab, verdict):
 TAKE = """
 import errno, socket, sys
 for address in (sys.argv[1], "0.0.0.0"):
-    for port in (4791, 4794, 61698, 61699):
+    for port in (4791, 4794, 61762, 61763):
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as it:
             it.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             it.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
@@ -118,14 +118,14 @@ def test_no_other_user_can_bind_a_port_that_is_in_use(host):
 HOLD = """
 import signal, socket
 it = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-it.bind(("0.0.0.0", 61699))
+it.bind(("0.0.0.0", 61763))
 signal.pause()
 """
 
 
 def test_a_slot_whose_port_another_program_has_is_passed_over(host):
     come_first(host)
-    host.start("/usr/bin/python3", "-c", HOLD, root=True).wait_for_port(61699, "udp")
-    seen = watch(host, "4791, 4794, 61699")
+    host.start("/usr/bin/python3", "-c", HOLD, root=True).wait_for_port(61763, "udp")
+    seen = watch(host, "4791, 4794, 61763")
     pingpong(host, host, "ibv_ud_pingpong")
     assert seen() == 0

@@ -35,6 +35,12 @@ def ucx_in_shared_memory(lab: Lab, test: str) -> Figures:
     return {"p50_us": row[1], "mmps": row[7] / 1e6}
 
 
+def threads(lab: Lab, count: int, maker: str, settings: str) -> Figures:
+    program = lab.compiled("threads", "cc", "-libverbs", "-pthread")
+    command = f"veroce run --device eth0 {settings} -- {program} {count} {maker} 64 {lab.seconds}"
+    return {"mmps": float(lab.run("b", command))}
+
+
 def rows() -> Iterator[Row]:
     on = On(ONE_HOST)
     bulk = on(probes.perftest, "ib_write_bw", MIB, 10_000, "b")
@@ -48,6 +54,14 @@ def rows() -> Iterator[Row]:
     rate = on(probes.perftest, "ib_write_bw", 64, 2_000_000, "b", key="mmps")
     ucx = ("UCX in shared memory", on.peer(ucx_in_shared_memory, "tag_bw", key="mmps"))
     yield Row("host-rate", "`ib_write_bw -s 64`", rate, Target(0.4), ucx)
+
+    for name, maker, settings, test in (
+        ("threads", "worker", "", "made by each thread"),
+        ("threads-main", "main", "", "made by the main thread"),
+        ("threads-udp", "worker", "--protocol veroce", "made by each thread, `--protocol veroce`"),
+    ):
+        one, two = (on(threads, count, maker, settings, key="mmps") for count in (1, 2))
+        yield Row(name, f"Two threads' 64-byte Writes, QPs {test}", two, Target(1.6), ("One thread", one))
 
     for name, network, host, most in (("host-sleep", ONE_HOST, "b", 1.0), ("sleep", TWO_HOSTS, "a", 1.3)):
         on = On(network)

@@ -4,19 +4,34 @@ use std::os::fd::AsFd;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::process;
+use crate::{after_unlock, process};
 
 /// Reports `text`, whose later lines start with `help:`. It never waits for standard error.
 #[cold]
 pub fn report(text: &str, is_quiet: bool) {
-    let (cause, help) = text.split_once("\nhelp: ").map_or((text, None), |(cause, help)| (cause, Some(help)));
-    tracing::error!(target: "veroce", help, "{cause}");
+    trace_error(text);
     if !is_quiet {
         print(&format!("error: {text}"));
     }
 }
 
-/// The same, for something that is no failure.
+/// The same under a shard's lock. A subscriber may block, so it gets its event afterwards. Standard error's line goes at
+/// once, or a program that learnt of the failure could exit before it.
+#[cold]
+pub(crate) fn report_under_lock(text: &str, is_quiet: bool) {
+    if !is_quiet {
+        print(&format!("error: {text}"));
+    }
+    let text = text.to_owned();
+    after_unlock::schedule(None, move || trace_error(&text));
+}
+
+fn trace_error(text: &str) {
+    let (cause, help) = text.split_once("\nhelp: ").map_or((text, None), |(cause, help)| (cause, Some(help)));
+    tracing::error!(target: "veroce", help, "{cause}");
+}
+
+/// Reports something that is no failure.
 #[cold]
 pub fn note(text: &str, is_quiet: bool) {
     tracing::info!(target: "veroce", "{text}");

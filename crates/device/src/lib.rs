@@ -31,6 +31,7 @@
 //! # Ok::<(), veroce_device::Error>(())
 //! ```
 
+mod after_unlock;
 mod api;
 pub mod cm;
 pub mod control;
@@ -49,6 +50,7 @@ mod profile_file;
 mod progress;
 mod readiness;
 pub mod settings;
+mod shards;
 mod shared;
 #[doc(hidden)]
 pub mod testing;

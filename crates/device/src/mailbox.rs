@@ -19,12 +19,20 @@ pub(crate) struct Mailbox<T> {
     is_intercepted: AtomicBool,
     /// How many more times the descriptor is taken to be non-blocking without asking.
     trusted: AtomicU8,
+    /// The descriptor is readable. It changes only under the lock of the events.
+    is_raised: AtomicBool,
 }
 
 impl<T> Mailbox<T> {
     pub fn new() -> Result<Self, Error> {
         let readiness = Readiness::new().map_err(|error| Error::System("make an event descriptor", error))?;
-        Ok(Self { events: Mutex::default(), readiness, is_intercepted: false.into(), trusted: 0.into() })
+        Ok(Self {
+            events: Mutex::default(),
+            readiness,
+            is_intercepted: false.into(),
+            trusted: 0.into(),
+            is_raised: false.into(),
+        })
     }
 
     fn lock(&self) -> MutexGuard<'_, VecDeque<T>> {
@@ -35,23 +43,17 @@ impl<T> Mailbox<T> {
         let mut events = self.lock();
         events.push_back(event);
         if !self.is_intercepted.load(Relaxed) {
-            self.readiness.raise(events.len() == 1);
+            self.readiness.raise(!self.is_raised.swap(true, Relaxed));
         }
     }
 
-    /// Takes the oldest event, or else the first that `work` pushes, which then costs no system call. The caller holds
-    /// the lock under which all events are pushed and taken.
+    /// Takes the oldest event, or else the first that `work` pushes, which then costs no system call.
     pub fn intercept(&self, work: impl FnOnce()) -> Option<T> {
         self.try_pop().or_else(|| {
             self.is_intercepted.store(true, Relaxed);
             work();
             self.is_intercepted.store(false, Relaxed);
-            let mut events = self.lock();
-            let first = events.pop_front();
-            if !events.is_empty() {
-                self.readiness.raise(true);
-            }
-            first
+            self.try_pop()
         })
     }
 
@@ -89,10 +91,11 @@ impl<T> Mailbox<T> {
 
     fn change<R>(&self, change: impl FnOnce(&mut VecDeque<T>) -> R) -> R {
         let mut events = self.lock();
-        let had_events = !events.is_empty();
         let outcome = change(&mut events);
-        if had_events && events.is_empty() {
-            self.readiness.clear();
+        match (self.is_raised.swap(!events.is_empty(), Relaxed), events.is_empty()) {
+            (true, true) => self.readiness.clear(),
+            (false, false) => self.readiness.raise(true),
+            _ => {}
         }
         outcome
     }

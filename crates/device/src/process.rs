@@ -1,4 +1,4 @@
-//! The device's life in its process: one engine for each interface, forks, exit, and our own threads.
+//! The device's life in its process: one set of shards for each interface, forks, exit, and our own threads.
 
 #![allow(unsafe_code)]
 
@@ -16,13 +16,12 @@ use veroce_proto::Settings;
 use veroce_wire::Protocol;
 
 use crate::engine::Engine;
-use crate::progress::Running;
-use crate::shared::Shared;
+use crate::shards::Shards;
 use crate::testing::plan::{self, Plan};
 use crate::{Error, Interface};
 
 /// Engines, each under a description of all that its network was opened with.
-type Engines = Vec<(String, Weak<Running>)>;
+type Engines = Vec<(String, Weak<Shards>)>;
 
 static ENGINES: Mutex<Engines> = Mutex::new(Vec::new());
 static INTERFACE_WATCHER: OnceLock<fn()> = OnceLock::new();
@@ -45,15 +44,15 @@ fn engines() -> MutexGuard<'static, Engines> {
     ENGINES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The engine for this interface, which is started if this process has none.
-pub(crate) fn engine(interface: &Interface, settings: &Settings) -> Result<Arc<Running>, Error> {
+/// The shards for this interface, of which the first is started if this process has none.
+pub(crate) fn engine(interface: &Interface, settings: &Settings) -> Result<Arc<Shards>, Error> {
     static HOOKS: Once = Once::new();
     // SAFETY: the handlers are plain functions that live as long as this code is loaded.
     HOOKS.call_once(|| unsafe {
         libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork_in_child));
         libc::atexit(at_exit);
     });
-    let namespace = std::fs::metadata("/proc/thread-self/ns/net").map(|file| file.ino()).ok();
+    let namespace = network_namespace();
     let Settings { datapath, vlan, priority, pcap, receive_buffer, key_file, .. } = settings;
     let key_file = key_file.as_ref().map(|path| std::path::absolute(path).unwrap_or_else(|_| path.clone()));
     let place =
@@ -66,10 +65,15 @@ pub(crate) fn engine(interface: &Interface, settings: &Settings) -> Result<Arc<R
     {
         return Ok(running);
     }
-    let running = Arc::new(Running::start(Shared::new(Engine::open(interface, settings)?)?)?);
+    let running = Arc::new(Shards::open(interface, settings)?);
     OWNER.store(std::process::id(), Relaxed);
     engines.push((name, Arc::downgrade(&running)));
     Ok(running)
+}
+
+/// What tells the calling thread's network namespace from others.
+pub(crate) fn network_namespace() -> Option<u64> {
+    std::fs::metadata("/proc/thread-self/ns/net").map(|file| file.ino()).ok()
 }
 
 extern "C" fn before_fork() {
@@ -111,8 +115,12 @@ fn visit_at_exit(visit: fn(&mut Engine)) {
     let Ok(engines) = ENGINES.try_lock() else { return };
     for running in engines.iter().filter_map(|(_, engine)| engine.upgrade()) {
         let pause = || std::thread::sleep(Duration::from_micros(100));
-        if let Some(mut engine) = (0..TRIES).find_map(|_| running.shared.try_lock().ok_or_else(pause).ok()) {
-            visit(&mut engine);
+        // The first goes last, since its CM disconnects.
+        for shard in running.iter().skip(1).chain([running.first()]) {
+            if let Some(mut engine) = (0..TRIES).find_map(|_| shard.try_lock().ok_or_else(pause).ok()) {
+                visit(&mut engine);
+                engine.resources.network.finish_capture();
+            }
         }
         std::mem::forget(running);
     }

@@ -15,7 +15,7 @@ use veroce_proto::Instant;
 use crate::engine::Clock;
 use crate::moderation::Moderation;
 use crate::shared::{Shared, Watch};
-use crate::{Error, control, process};
+use crate::{Error, process};
 
 /// Naps start short, and double for as long as the program keeps polling.
 const MIN_NAP: Duration = Duration::from_micros(50);
@@ -32,18 +32,14 @@ const CHORES: Duration = Duration::from_millis(10);
 pub(crate) struct Running {
     pub shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
-    _control: control::Server,
 }
 
 impl Running {
     pub fn start(shared: Arc<Shared>) -> Result<Self, Error> {
-        let control = control::serve(Arc::downgrade(&shared))
-            .map_err(|error| Error::System("open the control socket", error))?;
         let theirs = Arc::clone(&shared);
         let thread = process::spawn("veroce-progress", move || _ = Progress::new(&theirs).run());
         Ok(Self {
             shared,
-            _control: control,
             thread: Some(thread.map_err(|error| Error::System("start the progress thread", error))?),
         })
     }

@@ -1,4 +1,4 @@
-//! The engine's lock, and how a program's threads and the progress thread hand the work to each other.
+//! A shard's lock, and how a program's threads and the progress thread hand the work to each other.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,7 +10,8 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use veroce_proto::Instant;
 
 use crate::engine::Engine;
-use crate::{Error, process};
+use crate::shards::{Driver, Letters};
+use crate::{Error, after_unlock, process};
 
 /// What the progress thread is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +43,10 @@ pub(crate) struct Shared {
     lease_end: AtomicU64,
     /// Wakes the progress thread.
     pub bell: EventFd,
+    /// Its place among the shards of its device.
+    pub index: usize,
+    pub driver: Driver,
+    pub letters: Letters,
     completed: Condvar,
     generation: u32,
     this: Weak<Self>,
@@ -52,6 +57,9 @@ impl Shared {
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         let bell = bell.map_err(|errno| Error::System("make an event descriptor", errno.into()))?;
         Ok(Arc::new_cyclic(|this| Self {
+            index: engine.kin.index,
+            driver: Driver::default(),
+            letters: Letters::default(),
             state: Mutex::new(State { engine, watch: Watch::Awake, idle_polls: 0 }),
             contenders: AtomicU32::new(0),
             is_polled: AtomicBool::new(false),
@@ -87,7 +95,7 @@ impl Shared {
             self.contenders.fetch_add(1, Relaxed);
             let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
             self.contenders.fetch_sub(1, Relaxed);
-            Guard { shared: self, state: Some(state) }
+            self.guard(state)
         }))
     }
 
@@ -98,7 +106,13 @@ impl Shared {
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
             Err(TryLockError::WouldBlock) => return None,
         };
-        Some(Guard { shared: self, state: Some(state) })
+        Some(self.guard(state))
+    }
+
+    #[inline]
+    fn guard<'a>(&'a self, mut state: MutexGuard<'a, State>) -> Guard<'a> {
+        self.letters.deliver(&mut state.engine);
+        Guard { shared: self, state: Some(state) }
     }
 
     /// Locks for a thread that would take the lock again at once, and so could starve the others.
@@ -109,6 +123,12 @@ impl Shared {
             std::thread::yield_now();
         }
         self.lock()
+    }
+}
+
+impl std::fmt::Debug for Shared {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Shard").field(&self.index).finish()
     }
 }
 
@@ -137,8 +157,23 @@ impl Guard<'_> {
         }
     }
 
-    /// Sleeps until a queue with sleepers has a completion, or for `timeout`.
+    /// Lets go while the thread still holds another shard, and so leaves what it has put off for later.
+    pub fn drop_nested(mut self) {
+        self.unlock();
+    }
+
+    #[inline]
+    fn unlock(&mut self) {
+        let wakes = self.wakes();
+        self.state = None;
+        self.wake(wakes);
+    }
+
+    /// Sleeps until a queue with sleepers has a completion, or for `timeout`. It may return sooner.
     pub fn sleep(&mut self, timeout: Duration) {
+        if after_unlock::has_jobs() {
+            return;
+        }
         let wakes = self.wakes();
         self.wake(wakes);
         let state = self.state.take().map(|state| self.shared.completed.wait_timeout(state, timeout));
@@ -153,6 +188,7 @@ impl Guard<'_> {
         if let Some(end) = engine.lease.deadline() {
             shared.lease_end.store(end.as_nanos(), Relaxed);
         }
+        engine.resources.keys.end_access();
         let is_before = |due: Option<Instant>, until| due.is_some_and(|due| due < until);
         let rings = match *watch {
             // The holder of the lease does all the work, the timers' too.
@@ -184,9 +220,8 @@ impl Drop for Guard<'_> {
     #[inline]
     fn drop(&mut self) {
         if self.state.is_some() {
-            let wakes = self.wakes();
-            self.state = None;
-            self.wake(wakes);
+            self.unlock();
+            after_unlock::run();
         }
     }
 }

@@ -12,19 +12,19 @@ use veroce_wire::Qpn;
 
 use crate::engine::{Clock, Reporter};
 use crate::mailbox::Mailbox;
-use crate::progress::Running;
+use crate::shards::Shards;
 use crate::shared::{Guard, Shared};
 use crate::{DeviceCounters, Error, Event, Interface, process};
 
 /// An open device. Clones are the same handle.
 ///
-/// Handles that one process opens on one interface share its sockets and its progress thread, and each has its
+/// Handles that one process opens on one interface share its sockets and its progress threads, and each has its
 /// own settings and events.
 #[derive(Clone)]
 pub struct Device(Arc<Handle>);
 
 struct Handle {
-    running: Arc<Running>,
+    shards: Arc<Shards>,
     settings: Arc<Settings>,
     events: Arc<Mailbox<Event>>,
     /// As it was when the handle was opened.
@@ -54,10 +54,10 @@ impl Device {
 
     /// Opens the device on one of the interfaces that [`Interface::list`] gives.
     pub fn open_on(interface: &Interface, settings: &Settings) -> Result<Self, Error> {
-        let running = process::engine(interface, settings)?;
+        let shards = process::engine(interface, settings)?;
         let events = Arc::new(Mailbox::new()?);
         let mut settings = settings.clone();
-        let mut engine = running.shared.lock()?;
+        let mut engine = shards.first().lock()?;
         // The peer's receive buffer is unknown, and ours is the best guess at it.
         settings.platform.receive_capacity = Some(engine.resources.network.receive_capacity() as u64);
         settings.platform.burst_bytes =
@@ -68,7 +68,7 @@ impl Device {
         let clock = engine.clock;
         drop(engine);
         Ok(Self(Arc::new(Handle {
-            running,
+            shards,
             settings: Arc::new(settings),
             events,
             interface: interface.clone(),
@@ -114,12 +114,12 @@ impl Device {
 
     /// The packets that were dropped before any QP saw them.
     pub fn counters(&self) -> DeviceCounters {
-        self.lock().map(|engine| engine.counters).unwrap_or_default()
+        self.lock().map(|mut engine| engine.device_counters()).unwrap_or_default()
     }
 
     /// Changes a setting while QPs run: for one, or for all that the process has and will have on this interface.
     pub fn set(&self, qpn: Option<Qpn>, name: &str, value: &str) -> Result<(), Error> {
-        self.lock()?.configure(qpn, &[(name.to_owned(), value.to_owned())])
+        self.lock()?.configure_device(qpn, &[(name.to_owned(), value.to_owned())]).map(drop)
     }
 
     /// The next event, if there is one within `timeout`.
@@ -128,8 +128,14 @@ impl Device {
     }
 
     #[inline]
+    pub(super) fn shards(&self) -> &Shards {
+        &self.0.shards
+    }
+
+    /// The first shard.
+    #[inline]
     pub(crate) fn shared(&self) -> &Shared {
-        &self.0.running.shared
+        self.0.shards.first()
     }
 
     #[inline]
@@ -152,7 +158,7 @@ impl Device {
 
     /// Objects of different engines cannot be used together.
     pub(super) fn check_owns(&self, other: &Self, what: &str) -> Result<(), Error> {
-        if Arc::ptr_eq(&self.0.running, &other.0.running) {
+        if Arc::ptr_eq(&self.0.shards, &other.0.shards) {
             Ok(())
         } else {
             Err(Error::invalid(format!("the {what} belongs to another device")))

@@ -30,7 +30,8 @@ impl Device {
     /// under the lease.
     #[doc(hidden)]
     pub fn take_announcement(&self, channel: &CompletionChannel) -> Option<u64> {
-        let (shared, mailbox) = (self.shared(), channel.mailbox());
+        let home = channel.home().and_then(|index| self.shards().get(index));
+        let (shared, mailbox) = (home.map_or(self.shared(), |home| home), channel.mailbox());
         let Ok(mut engine) = shared.lock() else { return mailbox.try_pop() };
         let mut tag = mailbox.try_pop();
         if tag.is_none() && engine.lease.is_earned(engine.clock.now()) && mailbox.seems_blocking() {

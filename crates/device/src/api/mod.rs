@@ -6,6 +6,7 @@ mod domain;
 mod endpoint;
 mod event;
 mod event_wait;
+mod home;
 mod queue_pair;
 mod region;
 mod shared_receive;

@@ -1,5 +1,7 @@
 //! Queue pairs.
 
+use std::sync::Arc;
+
 use veroce_proto::congestion::CongestionStatus;
 use veroce_proto::{
     Completion, Counters, Data, PostError, QpAttributes, QpId, QpSpec, QpState, SendRequest, Sge,
@@ -7,7 +9,8 @@ use veroce_proto::{
 use veroce_wire::{Qpn, Service};
 
 use crate::engine::{Attachments, DomainId, ReceiveQueue, User};
-use crate::shared::Guard;
+use crate::shards::Affinity;
+use crate::shared::{Guard, Shared};
 use crate::{CompletionQueue, Error, EventKind, ProtectionDomain, SharedReceiveQueue, limits};
 
 /// With this many requests outstanding, a program is streaming, and a post can wait for others to share a batch.
@@ -22,11 +25,15 @@ const RING_BATCH: (usize, usize) = (16, 16 << 10);
 /// Dropping it abandons its requests without completions.
 #[derive(Debug)]
 pub struct QueuePair {
+    shard: Arc<Shared>,
     key: QpId,
     qpn: Qpn,
     spec: QpSpec,
     domain: ProtectionDomain,
-    _queues: (CompletionQueue, CompletionQueue, Option<SharedReceiveQueue>),
+    cqs: [CompletionQueue; 2],
+    _srq: Option<SharedReceiveQueue>,
+    /// What stands for its send CQ, if that is at home in another shard.
+    send_proxy: Option<usize>,
     /// Its key among the QP's openers, unless it is the handle that created the QP.
     opener: Option<usize>,
 }
@@ -75,23 +82,34 @@ impl ProtectionDomain {
         limits::enforce("bytes inline", spec.inline as usize, most.inline)?;
         spec.shared_receive = shared.is_some() || xrc_domain.is_some();
         let device = self.device();
+        let cqs = [send_cq, receive_cq];
+        cqs.iter().try_for_each(|cq| cq.check_is_on(device))?;
+        device.lock_alive().map(drop)?;
+        let mut placer = device.shards().placer()?;
+        let affinity = if xrc_domain.is_some() { Affinity::Shard(0) } else { affinity(cqs, shared) };
+        let chosen = placer.choose(affinity, device.settings())?;
+        let srq = shared.map(|shared| shared.settle(chosen)).transpose()?;
+        let shard = srq.map_or(chosen, |(home, _)| home);
         let attached = Attachments {
             user: User { qpn: Qpn::default(), domain: self.id() },
             receive_domain: shared.map_or(self, |shared| &shared.0.domain).id(),
-            send_cq: send_cq.key_on(device)?,
-            receive_cq: receive_cq.key_on(device)?,
-            srq: shared.map(|shared| shared.0.key),
+            send_cq: send_cq.key_in(shard)?,
+            receive_cq: receive_cq.key_in(shard)?,
+            srq: srq.map(|(_, key)| key),
             xrc_domain,
             ring: None,
         };
         let (key, qpn) =
-            device.lock_alive()?.create_qp(&spec, device.shared_settings(), attached, device.reporter())?;
+            shard.lock()?.create_qp(&spec, device.shared_settings(), attached, device.reporter())?;
         Ok(QueuePair {
+            shard: Arc::clone(shard),
             key,
             qpn,
             spec,
             domain: self.clone(),
-            _queues: (send_cq.clone(), receive_cq.clone(), shared.cloned()),
+            cqs: cqs.map(Clone::clone),
+            _srq: shared.cloned(),
+            send_proxy: (send_cq.home() != Some(shard.index)).then_some(attached.send_cq),
             opener: None,
         })
     }
@@ -104,9 +122,30 @@ impl ProtectionDomain {
     ) -> Result<QueuePair, Error> {
         let mut engine = self.device().lock()?;
         let (key, opener) = engine.open_xrc_target(xrc_domain, qpn, self.device().reporter())?;
-        let (spec, _queues) = (*engine.endpoint.qp(key).spec(), (cq.clone(), cq.clone(), None));
-        Ok(QueuePair { key, qpn, spec, domain: self.clone(), _queues, opener: Some(opener) })
+        Ok(QueuePair {
+            shard: Arc::clone(self.device().shards().first()),
+            key,
+            qpn,
+            spec: *engine.endpoint.qp(key).spec(),
+            domain: self.clone(),
+            cqs: [cq.clone(), cq.clone()],
+            _srq: None,
+            send_proxy: None,
+            opener: Some(opener),
+        })
     }
+}
+
+/// A QP must be where its SRQ is. Completions can be passed on, and the send CQ's are best not.
+fn affinity(cqs: [&CompletionQueue; 2], srq: Option<&SharedReceiveQueue>) -> Affinity {
+    let channels = || cqs.into_iter().filter_map(CompletionQueue::channel);
+    let home = (srq.and_then(|srq| srq.0.home.shard()))
+        .or_else(|| cqs.into_iter().find_map(CompletionQueue::home))
+        .or_else(|| channels().find_map(|channel| channel.home()));
+    home.map_or(
+        if channels().next().is_some() { Affinity::Announced } else { Affinity::Polled },
+        Affinity::Shard,
+    )
 }
 
 impl QueuePair {
@@ -127,12 +166,19 @@ impl QueuePair {
 
     #[inline]
     fn lock(&self) -> Result<Guard<'_>, Error> {
-        self.domain.device().lock()
+        self.shard.lock()
     }
 
     /// Changes its state or its attributes. An error names those that are missing or wrong, and changes nothing.
     pub fn modify(&self, changes: &QpAttributes) -> Result<(), Error> {
-        self.lock()?.modify_qp(self.key, changes)
+        let mut changes = *changes;
+        if changes.route.is_some() {
+            self.domain.device().lock()?.add_agreed_protocol(&mut changes);
+        }
+        self.lock()?.modify_qp(self.key, &changes)?;
+        let is_reset = changes.state == Some(QpState::Reset);
+        let mut elsewhere = self.cqs.iter().filter(|cq| is_reset && cq.home() != Some(self.shard.index));
+        elsewhere.try_for_each(|cq| cq.forget(self.qpn))
     }
 
     /// Its state, and every attribute that has been set.
@@ -219,11 +265,16 @@ impl QueuePair {
         requests.iter().try_for_each(|request| batch.post(request))
     }
 
-    /// Posts under one hold of the device's lock: any other call on the device blocks until the batch is dropped.
+    /// Posts under one hold of its shard's lock: any other call on the device may block until the batch is dropped.
     #[doc(hidden)]
     #[inline]
     pub fn batch(&self) -> Result<SendBatch<'_>, Error> {
-        Ok(SendBatch { engine: self.lock()?, key: self.key, has_posted: false })
+        self.domain.device().shards().note_post(&self.shard);
+        let engine = match self.send_proxy {
+            None => self.lock()?,
+            Some(proxy) => self.cqs[0].lock_for_sends(&self.shard, proxy, self.spec.send_depth)?,
+        };
+        Ok(SendBatch { engine, key: self.key, has_posted: false })
     }
 }
 

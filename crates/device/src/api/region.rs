@@ -2,14 +2,18 @@
 
 #![allow(unsafe_code)]
 
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::Arc;
 
+use smallvec::SmallVec;
 use veroce_proto::{Access, Remote, Sge, Violation};
 
-use crate::engine::{Grant, User};
+use crate::engine::{Entry, Grant, Region, User};
 use crate::memory::{self, Buffer, Unmapped};
-use crate::shared::Guard;
 use crate::{Error, ProtectionDomain, limits};
+
+/// The most bytes that a program copies to or from a region while shards wait.
+const PIECE: usize = 64 << 10;
 
 /// Registered memory, which the region owns.
 ///
@@ -20,6 +24,8 @@ pub struct MemoryRegion {
     domain: ProtectionDomain,
     key: u32,
     grant: Grant,
+    /// It outlasts the entries, so that as a rule the memory is unmapped under no lock.
+    region: Arc<Region>,
 }
 
 /// A registration of memory that something else owns. Nothing touches the memory once this is dropped.
@@ -34,8 +40,9 @@ impl ProtectionDomain {
     pub fn allocate(&self, len: usize, access: Access) -> Result<MemoryRegion, Error> {
         let buffer = Buffer::new(len)?;
         let grant = self.grant(buffer.address(), len, buffer.address() as u64, access)?;
-        let key = self.lock_for_region()?.resources.keys.add_region(grant, Some(buffer))?;
-        Ok(MemoryRegion { domain: self.clone(), key, grant })
+        let region = Arc::new(Region::owning(buffer));
+        let key = self.add_region(&Entry::region(grant, Arc::clone(&region)))?;
+        Ok(MemoryRegion { domain: self.clone(), key, grant, region })
     }
 
     /// Registers `len` bytes at `start`, which requests will know as `iova`.
@@ -52,15 +59,13 @@ impl ProtectionDomain {
         access: Access,
     ) -> Result<ForeignRegion, Error> {
         let grant = self.foreign_grant(start, len, iova, access)?;
-        Ok(ForeignRegion {
-            domain: self.clone(),
-            key: self.lock_for_region()?.resources.keys.add_region(grant, None)?,
-        })
+        let key = self.add_region(&Entry::region(grant, Arc::default()))?;
+        Ok(ForeignRegion { domain: self.clone(), key })
     }
 
     /// Makes a region with no memory and only an lkey: at any address it reads as zeros, and discards what is written.
     pub fn null_region(&self) -> Result<ForeignRegion, Error> {
-        let key = self.lock_for_region()?.resources.keys.add_null_region(self.id())?;
+        let key = self.add_region(&Entry::null_region(self.id())?)?;
         Ok(ForeignRegion { domain: self.clone(), key })
     }
 
@@ -77,10 +82,10 @@ impl ProtectionDomain {
         memory::check_mapped(place.address as usize, len, access.contains(Access::LOCAL_WRITE))
     }
 
-    fn lock_for_region(&self) -> Result<Guard<'_>, Error> {
-        let engine = self.device().lock_alive()?;
+    fn add_region(&self, entry: &Entry) -> Result<u32, Error> {
+        let mut engine = self.device().lock_alive()?;
         limits::make_room("memory regions", engine.resources.keys.regions(), self.device().limits().regions)?;
-        Ok(engine)
+        engine.add_key(entry)
     }
 
     fn foreign_grant(&self, start: *mut u8, len: usize, iova: u64, access: Access) -> Result<Grant, Error> {
@@ -145,27 +150,33 @@ impl MemoryRegion {
 
     /// Copies from it, at `offset`.
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), Error> {
-        // SAFETY: `touch` holds the lock, and has checked that the bytes are within our own buffer.
-        self.touch(offset, out.len(), |address| unsafe { memory::load(address, out) })
+        self.touch(offset, out.len(), (Some(out.as_ptr().addr()), false), |address, piece| {
+            // SAFETY: `touch` holds the locks, and has checked that the bytes are within our own buffer.
+            unsafe { memory::load(address, &mut out[piece]) }
+        })
     }
 
     /// Copies to it, at `offset`.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
-        // SAFETY: `touch` holds the lock, and has checked that the bytes are within our own buffer.
-        self.touch(offset, bytes.len(), |address| unsafe { memory::store(address, bytes) })
+        self.touch(offset, bytes.len(), (Some(bytes.as_ptr().addr()), true), |address, piece| {
+            // SAFETY: `touch` holds the locks, and has checked that the bytes are within our own buffer.
+            unsafe { memory::store(address, &bytes[piece]) }
+        })
     }
 
     /// Sets part of it to one value.
     pub fn fill(&self, range: impl RangeBounds<usize>, byte: u8) -> Result<(), Error> {
         let (start, len) = self.resolve(range);
-        // SAFETY: `touch` holds the lock, and has checked that the bytes are within our own buffer.
-        self.touch(start, len, |address| unsafe { memory::fill(address, len, byte) })
+        // SAFETY: `touch` holds the locks, and has checked that the bytes are within our own buffer.
+        self.touch(start, len, (None, true), |address, piece| unsafe {
+            memory::fill(address, piece.len(), byte)
+        })
     }
 
     /// A copy of part of it.
     pub fn to_vec(&self, range: impl RangeBounds<usize>) -> Result<Vec<u8>, Error> {
         let (start, len) = self.resolve(range);
-        self.touch(start, len, |_| Ok(()))?;
+        self.check_range(start, len)?;
         let mut bytes = vec![0; len];
         self.read(start, &mut bytes).map(|()| bytes)
     }
@@ -186,31 +197,62 @@ impl MemoryRegion {
         (start, end.checked_sub(start).unwrap_or(usize::MAX))
     }
 
-    /// The engine's lock keeps this apart from the device's own accesses.
     #[inline]
-    fn touch(
-        &self,
-        offset: usize,
-        len: usize,
-        access: impl FnOnce(u64) -> Result<(), Unmapped>,
-    ) -> Result<(), Error> {
+    fn check_range(&self, offset: usize, len: usize) -> Result<(), Error> {
         if offset.checked_add(len).is_none_or(|end| end > self.len()) {
             return Err(Error::invalid(format!(
                 "{len} bytes at offset {offset} are not within the region's {}",
                 self.len()
             )));
         }
-        let _engine = self.domain.device().lock()?;
-        let address = self.grant.host + offset as u64;
+        if self.domain.device().shared().is_inherited() { Err(Error::Forked) } else { Ok(()) }
+    }
+
+    /// Gives `access` each piece: its address here, and its place among the `len` bytes. `theirs` is the caller's buffer.
+    #[inline]
+    fn touch(
+        &self,
+        offset: usize,
+        len: usize,
+        (theirs, is_write): (Option<usize>, bool),
+        mut access: impl FnMut(u64, Range<usize>) -> Result<(), Unmapped>,
+    ) -> Result<(), Error> {
+        self.check_range(offset, len)?;
+        let address = self.grant.host as usize + offset;
+        // Pages are brought in before any lock is taken. For less, that would cost more than the faults could.
+        if len >= PIECE {
+            _ = memory::check_mapped(address, len, is_write);
+            _ = theirs.map(|theirs| memory::check_mapped(theirs, len, !is_write));
+        }
         let writable = self.grant.access.contains(Access::LOCAL_WRITE);
-        access(address).map_err(|Unmapped| Error::Unmapped { address: address as usize, len, writable })
+        (0..len).step_by(PIECE).try_for_each(|at| {
+            self.exclusively(|| access((address + at) as u64, at..len.min(at + PIECE)))?
+                .map_err(|Unmapped| Error::Unmapped { address, len, writable })
+        })
+    }
+
+    /// Keeps `work` apart from the device's own accesses, by the locks of only those shards that have made any.
+    #[inline]
+    fn exclusively<R>(&self, work: impl FnOnce() -> R) -> Result<R, Error> {
+        let mut locked = 0;
+        loop {
+            let mut engines = SmallVec::<[_; 2]>::new();
+            for shard in self.domain.device().shards().iter().filter(|shard| locked & 1 << shard.index != 0) {
+                engines.push(shard.lock_politely()?);
+            }
+            let users = self.region.users();
+            if *users == locked {
+                return Ok(work());
+            }
+            locked = *users;
+        }
     }
 }
 
 impl Drop for MemoryRegion {
     fn drop(&mut self) {
         if let Ok(mut engine) = self.domain.device().lock() {
-            engine.retire_region(self.key);
+            engine.in_all_shards(|engine| engine.retire_region(self.key));
         }
     }
 }
@@ -245,7 +287,8 @@ impl ForeignRegion {
             return Err(Error::WindowsBound);
         }
         engine.check(|checker, engine| checker.before_deregistering(engine, self.key));
-        engine.resources.keys.regrant(self.key, grant);
+        let entry = Entry::region(grant, Arc::default());
+        engine.in_all_shards(|engine| engine.resources.keys.insert(self.key, &entry));
         drop(engine);
         self.domain = domain.clone();
         Ok(())
@@ -256,7 +299,7 @@ impl Drop for ForeignRegion {
     fn drop(&mut self) {
         if let Ok(mut engine) = self.domain.device().lock() {
             engine.check(|checker, engine| checker.before_deregistering(engine, self.key));
-            engine.resources.keys.remove(self.key);
+            engine.remove_key(self.key);
         }
     }
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use veroce_proto::{PostError, Sge};
 
+use super::home::Home;
 use crate::engine::{DomainId, ReceiveQueue, Srq};
+use crate::shared::Shared;
 use crate::{CompletionQueue, Device, Error, EventKind, ProtectionDomain, XrcDomain, limits};
 
 /// Receive requests that several QPs take from. Clones are the same queue.
@@ -15,7 +17,7 @@ pub struct SharedReceiveQueue(pub(super) Arc<Queue>);
 #[derive(Debug)]
 pub(super) struct Queue {
     pub domain: ProtectionDomain,
-    pub key: usize,
+    pub home: Home,
     max_sges: u32,
     /// In an XRC domain: its number, and where its requests complete.
     xrc: Option<(u32, CompletionQueue)>,
@@ -43,7 +45,11 @@ impl ProtectionDomain {
         domain: &XrcDomain,
         cq: &CompletionQueue,
     ) -> Result<SharedReceiveQueue, Error> {
-        self.make_srq(depth, max_sges, Some((domain.id_on(self.device())?, cq.key_on(self.device())?, cq)))
+        let (domain, shards) = (domain.id_on(self.device())?, self.device().shards());
+        cq.check_is_on(self.device())?;
+        // All of a domain's targets must reach all its queues, so they are in the first shard.
+        let key = shards.placer().and_then(|_placer| cq.key_in(shards.first()))?;
+        self.make_srq(depth, max_sges, Some((domain, key, cq)))
     }
 
     fn make_srq(
@@ -67,14 +73,26 @@ impl ProtectionDomain {
         let xrc = xrc.map(|(domain, cq_key, cq)| {
             (engine.add_to_xrc_domain(key, domain, self.id(), cq_key), cq.clone())
         });
-        Ok(SharedReceiveQueue(Arc::new(Queue { domain: self.clone(), key, max_sges, xrc })))
+        let home = Home::new(self.device(), key);
+        Ok(SharedReceiveQueue(Arc::new(Queue { domain: self.clone(), home, max_sges, xrc })))
     }
 }
 
 impl SharedReceiveQueue {
     #[inline]
     fn with<R>(&self, work: impl FnOnce(&mut Srq) -> Result<R, Error>) -> Result<R, Error> {
-        work(&mut self.0.domain.device().lock()?.resources.srqs[self.0.key])
+        let (mut engine, key) = self.0.home.lock()?;
+        work(&mut engine.resources.srqs[key])
+    }
+
+    /// Its home and its key there. If it has none, that is `wanted` if it can be. The caller is the device's placer.
+    pub(super) fn settle(&self, wanted: &Arc<Shared>) -> Result<(&Arc<Shared>, usize), Error> {
+        self.0.home.settle(wanted, |first, key, engine| {
+            let can_move =
+                !first.resources.srqs[key].requests.iter().any(|it| first.names_retired(it.sges()));
+            can_move.then(|| engine.resources.srqs.insert(first.resources.srqs[key].move_out()))
+        })?;
+        Ok(self.0.home.get())
     }
 
     /// What XRC requests name it by, if it is in an XRC domain.
@@ -88,10 +106,10 @@ impl SharedReceiveQueue {
         if sges.len() > self.0.max_sges as usize {
             return Err(PostError::TooManySges(sges.len(), self.0.max_sges).into());
         }
-        let mut engine = self.0.domain.device().lock()?;
+        let (mut engine, key) = self.0.home.lock()?;
         engine.before_posting(sges);
-        let request = engine.receive_request(ReceiveQueue::Shared(self.0.key), id, sges);
-        let srq = &mut engine.resources.srqs[self.0.key];
+        let request = engine.receive_request(ReceiveQueue::Shared(key), id, sges);
+        let srq = &mut engine.resources.srqs[key];
         if srq.requests.len() >= srq.depth as usize {
             return Err(PostError::Full(srq.depth).into());
         }
@@ -137,16 +155,14 @@ impl SharedReceiveQueue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        if let Ok(mut engine) = self.domain.device().lock() {
+        if let Ok((mut engine, key)) = self.home.lock() {
             self.xrc.iter().for_each(|(number, _)| engine.abandon_xrc_srq(*number));
-            engine
-                .resources
-                .srqs
-                .remove(self.key)
-                .reporter
-                .withdraw(|kind| kind == EventKind::SrqLimitReached);
-            engine.check(|checker, _| checker.on_destroy_srq(self.key));
+            engine.resources.srqs.remove(key).reporter.withdraw(|kind| kind == EventKind::SrqLimitReached);
+            engine.check(|checker, _| checker.on_destroy_srq(key));
             engine.reap_regions();
+        }
+        if let Some((first, key)) = self.home.left_behind() {
+            _ = first.lock().map(|mut engine| engine.resources.srqs.remove(key));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Memory windows.
 
-use crate::{Error, ProtectionDomain};
+use crate::engine::Entry;
+use crate::{Error, ProtectionDomain, limits};
 
 /// How a window is bound and closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,10 +22,10 @@ pub struct MemoryWindow {
 impl ProtectionDomain {
     /// Makes a window that is not bound.
     pub fn window(&self, kind: WindowType) -> Result<MemoryWindow, Error> {
-        Ok(MemoryWindow {
-            domain: self.clone(),
-            key: self.device().lock()?.resources.keys.add_window(self.id(), kind)?,
-        })
+        let mut engine = self.device().lock()?;
+        limits::make_room("memory windows", engine.resources.keys.windows(), limits::MAX_REGIONS)?;
+        let key = engine.add_key(&Entry::window(self.id(), kind))?;
+        Ok(MemoryWindow { domain: self.clone(), key })
     }
 }
 
@@ -38,7 +39,7 @@ impl MemoryWindow {
 impl Drop for MemoryWindow {
     fn drop(&mut self) {
         if let Ok(mut engine) = self.domain.device().lock() {
-            engine.resources.keys.remove(self.key);
+            engine.remove_key(self.key);
         }
     }
 }

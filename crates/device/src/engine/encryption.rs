@@ -27,7 +27,7 @@ impl Engine {
             // Once for each peer, so that a stray packet uses up neither a true peer's message nor a failing QP's.
             let help = mismatch.help();
             if self.explained.len() < MAX_EXPLANATIONS && self.explained.insert(format!("{peer} {help}")) {
-                diagnostics::report(
+                diagnostics::report_under_lock(
                     &format!("cannot work with {peer}: {mismatch}\nhelp: {help}"),
                     self.settings.quiet,
                 );

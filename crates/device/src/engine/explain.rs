@@ -139,7 +139,7 @@ impl Engine {
     /// Prints an explanation, unless one with the same remedy has been printed: a thousand QPs fail together.
     pub(super) fn explain(&mut self, is_quiet: bool, text: &str, help: &str) {
         if self.explained.insert(help.to_owned()) {
-            diagnostics::report(&format!("{text}\nhelp: {help}"), is_quiet);
+            diagnostics::report_under_lock(&format!("{text}\nhelp: {help}"), is_quiet);
         }
     }
 

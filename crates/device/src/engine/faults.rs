@@ -1,6 +1,7 @@
 //! Carries out the rules of `--fail` on one device, with the events and flushes that a card would give.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::net::IpAddr;
 use std::sync::Weak;
 
 use veroce_proto::{
@@ -11,6 +12,7 @@ use veroce_wire::Qpn;
 
 use super::host::Resources;
 use super::{Engine, ReceiveQueue, Reporter};
+use crate::shards::Letter;
 use crate::testing::plan::{self, Verdict};
 use crate::testing::{Action, RequestKind, Rule};
 use crate::{Error, EventKind, Interface};
@@ -27,9 +29,19 @@ pub(crate) struct Faults {
     pub deadline: Option<Instant>,
     /// For each CQ, a late completion and those behind it, each with its time and its QP.
     late: BTreeMap<usize, VecDeque<(Instant, QpId, Completion)>>,
+    /// What has fired in later shards, for the first to carry out.
+    deferred: Vec<Verdict>,
 }
 
+/// A QP that is connected or ready for datagrams, and its peer.
+type Working = (Qpn, (IpAddr, Option<Qpn>));
+
 impl Faults {
+    pub fn defer(&mut self, verdict: Verdict) {
+        self.deferred.push(verdict);
+        self.deadline = Some(Instant::ZERO);
+    }
+
     pub fn are_active(&self) -> bool {
         self.ruled.is_some() || !self.late.is_empty()
     }
@@ -97,7 +109,9 @@ impl Engine {
                 "`{rule}` is not about one QP; name the process with --pid instead"
             )));
         }
-        plan::lock().change(rules, qpn, &self.interface);
+        if qpn.is_some() || self.kin.index == 0 {
+            plan::lock().change(rules, qpn, &self.interface);
+        }
         self.follow_rules(self.clock.now());
         Ok(())
     }
@@ -105,12 +119,17 @@ impl Engine {
     /// Does what is due: fires the timed rules, follows outages, and lets late completions go.
     #[cold]
     pub(super) fn follow_rules(&mut self, now: Instant) {
+        // Only the first shard fires timed rules. It waits for no other shard while it has the plan locked.
+        let (is_first, later) = (self.kin.index == 0, self.working_in_later_shards());
         let mut plan = plan::lock();
-        let (verdicts, wait) = plan.on_timer(&self.interface, |(action, qpn)| match action {
-            Action::QpError => !self.working_qps(qpn).is_empty(),
-            Action::Disconnect => !self.connections(qpn).is_empty(),
+        let has_victim = |(action, qpn)| match action {
+            Action::QpError => self.working_qps(&later, qpn).next().is_some(),
+            Action::Disconnect => !self.connections(&later, qpn).is_empty(),
             _ => true,
-        });
+        };
+        let (mut verdicts, wait) =
+            if is_first { plan.on_timer(&self.interface, has_victim) } else { Default::default() };
+        verdicts.append(&mut self.resources.faults.deferred);
         let [is_port_down, is_dead] =
             [Action::PortDown, Action::DeviceFatal].map(|action| plan.is_out(action, self.interface.index()));
         self.resources.faults.ruled = plan.concerns_devices().then(|| self.interface.clone());
@@ -123,6 +142,9 @@ impl Engine {
         verdicts.into_iter().for_each(|verdict| self.strike(verdict));
         self.release_late(now);
         self.settle();
+        if !self.kin.is_ending {
+            self.in_later_shards(|engine| engine.follow_rules(now));
+        }
     }
 
     fn follow_outages(&mut self, is_port_down: bool, is_dead: bool) {
@@ -149,21 +171,30 @@ impl Engine {
 
     /// Outages are not struck but followed, since they also end.
     fn strike(&mut self, (action, qpn): Verdict) {
+        let later = self.working_in_later_shards();
         match action {
             Action::QpError => {
-                for key in self.working_qps(qpn) {
-                    self.endpoint.attached(key).report(EventKind::QpFatal);
-                    self.flush_qp(key);
-                }
+                let victims: Vec<_> = self.working_qps(&later, qpn).map(|(qpn, _)| qpn).collect();
+                self.flush_qps(&victims, Some(EventKind::QpFatal));
             }
             Action::Disconnect => {
-                for (id, key) in self.connections(qpn) {
-                    key.into_iter().for_each(|key| self.flush_qp(key));
+                for (id, qpn) in self.connections(&later, qpn) {
+                    self.flush_qps(qpn.as_slice(), None);
                     self.manage(|agent, now, _| agent.drop_connection(now, id));
                 }
             }
             _ => {}
         }
+    }
+
+    fn flush_qps(&mut self, qpns: &[Qpn], event: Option<EventKind>) {
+        self.in_all_shards(|engine| {
+            for qpn in qpns {
+                let Some(key) = engine.numbers.find(*qpn) else { continue };
+                event.into_iter().for_each(|kind| engine.endpoint.attached(key).report(kind));
+                engine.flush_qp(key);
+            }
+        });
     }
 
     fn flush_qp(&mut self, key: QpId) {
@@ -177,24 +208,33 @@ impl Engine {
         self.endpoint.attached_mut(key).1.failure.get_or_insert_with(|| "--fail asked for it".to_owned());
     }
 
-    /// The QPs that are connected or ready for datagrams: all, or the one with this number.
-    fn working_qps(&self, only: Option<Qpn>) -> Vec<QpId> {
-        let is_chosen = |qp: &Qp| {
-            only.is_none_or(|qpn| qpn == qp.qpn())
-                && !matches!(qp.state(), QpState::Reset | QpState::Init | QpState::Error)
-        };
-        self.endpoint.qps().filter(|(_, qp)| is_chosen(qp)).map(|(key, _)| key).collect()
+    fn working_in_later_shards(&self) -> Vec<Working> {
+        let mut all = Vec::new();
+        if !self.kin.later.is_empty() && !self.kin.is_ending && plan::lock().concerns_devices() {
+            self.in_later_shards(|engine| all.extend(engine.working_qps(&[], None)));
+        }
+        all
+    }
+
+    /// Of this shard's working QPs and `later`: all, or the one with this number.
+    fn working_qps(&self, later: &[Working], only: Option<Qpn>) -> impl Iterator<Item = Working> {
+        let works = |qp: &&Qp| !matches!(qp.state(), QpState::Reset | QpState::Init | QpState::Error);
+        let own = self.endpoint.qps().map(|(_, qp)| qp).filter(works);
+        let own = own.map(|qp| (qp.qpn(), (qp.envelope().destination, qp.attributes().peer)));
+        own.chain(later.iter().copied()).filter(move |(qpn, _)| only.is_none_or(|only| only == *qpn))
     }
 
     /// The established connections, each with its QP: all, or that of the QP with this number.
-    fn connections(&self, only: Option<Qpn>) -> Vec<(veroce_wire::cm::CommId, Option<QpId>)> {
-        let peer_of = |qp: &Qp| (qp.envelope().destination, qp.attributes().peer);
-        let by_peer: BTreeMap<_, _> =
-            self.working_qps(only).into_iter().map(|key| (peer_of(self.endpoint.qp(key)), key)).collect();
+    fn connections(
+        &self,
+        later: &[Working],
+        only: Option<Qpn>,
+    ) -> Vec<(veroce_wire::cm::CommId, Option<Qpn>)> {
+        let by_peer: BTreeMap<_, _> = self.working_qps(later, only).map(|(qpn, peer)| (peer, qpn)).collect();
         let qp_of =
             |terms: &veroce_proto::cm::Terms| by_peer.get(&(terms.route.remote.ip(), Some(terms.remote_qpn)));
         let all = self.agent.cm.established().map(|(id, terms)| (id, qp_of(&terms).copied()));
-        all.filter(|(_, key)| only.is_none() || key.is_some()).collect()
+        all.filter(|(_, qpn)| only.is_none() || qpn.is_some()).collect()
     }
 
     /// Counts a send request that is about to be posted, and marks it if it is to fail. Gives what else is to happen.
@@ -243,7 +283,12 @@ impl Engine {
     /// Acts on the verdicts of a request, before it can be sent.
     pub(super) fn carry_out(&mut self, verdicts: &[Verdict], key: QpId) {
         let qpn = self.endpoint.qp(key).qpn();
-        verdicts.iter().for_each(|(action, _)| self.strike((*action, Some(qpn))));
+        for &(action, _) in verdicts {
+            self.strike((action, Some(qpn)));
+            // The first shard has the connections and the port.
+            let first = self.kin.first.upgrade().filter(|_| action != Action::QpError);
+            first.inspect(|first| first.send(Letter::Verdict((action, Some(qpn)))));
+        }
         self.follow_rules(self.clock.now());
     }
 

@@ -1,14 +1,20 @@
 //! The key table: which memory each lkey and rkey opens, to whom, and for what.
+//!
+//! Each shard has a copy, so that checking a key takes no lock but the shard's own.
 
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustc_hash::FxHashMap;
 use veroce_proto::{Access, Bind, Fault, MAX_MESSAGE, Place};
 use veroce_wire::Qpn;
 
-use super::random;
+use super::windows::{Binding, Window, WindowState, rebind};
 use crate::memory::Buffer;
-use crate::{Error, WindowType, limits};
+use crate::{Error, WindowType};
 
 /// A window's key changes in its low byte as it is bound. The rest names the entry.
 const TAG_BITS: u32 = 8;
@@ -38,32 +44,78 @@ impl Grant {
     }
 }
 
-#[derive(Debug)]
+/// What the copies of a region's entry have in common.
+#[derive(Debug, Default)]
+pub(crate) struct Region {
+    pub(super) windows: AtomicU32,
+    /// A bit for each shard that has ever accessed it, if it owns its memory.
+    users: Mutex<u32>,
+    buffer: Option<Buffer>,
+}
+
+impl Region {
+    pub fn owning(buffer: Buffer) -> Self {
+        Self { buffer: Some(buffer), ..Self::default() }
+    }
+
+    /// No further shard accesses the memory while this is held.
+    pub fn users(&self) -> MutexGuard<'_, u32> {
+        self.users.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[cold]
+    fn add_user(&self, shard: usize) {
+        if self.buffer.is_some() {
+            *self.users() |= 1 << shard;
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
 enum Holder {
     Region {
-        windows: u32,
-        _buffer: Option<Buffer>,
+        region: Arc<Region>,
+        /// This shard is among its users.
+        is_user: Cell<bool>,
     },
-    Window {
-        kind: WindowType,
-        bound: Option<Binding>,
-    },
+    Window(Arc<Window>),
     /// A null region: room for the longest message in zeros, and then as much again that nothing reads.
-    Null(Buffer),
+    Null(Arc<Buffer>),
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Binding {
-    region: u32,
-    /// The QP that bound it, which for a type 2 window is the only one that may use it.
-    qp: Qpn,
-}
-
-#[derive(Debug)]
-struct Entry {
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    /// A window's first.
     key: u32,
+    /// Of a window's, only the domain counts.
     grant: Grant,
     holder: Holder,
+}
+
+impl Entry {
+    pub fn region(grant: Grant, region: Arc<Region>) -> Self {
+        Self { key: 0, grant, holder: Holder::Region { region, is_user: Cell::new(false) } }
+    }
+
+    pub fn null_region(domain: DomainId) -> Result<Self, Error> {
+        let grant = Grant { domain, access: Access::LOCAL_WRITE, iova: 0, len: 0, host: 0 };
+        let buffer = Buffer::reserve((MAX_MESSAGE as usize).saturating_mul(2))?;
+        Ok(Self { key: 0, grant, holder: Holder::Null(Arc::new(buffer)) })
+    }
+
+    pub fn window(domain: DomainId, kind: WindowType) -> Self {
+        let grant = Grant { domain, access: Access::empty(), iova: 0, len: 0, host: 0 };
+        Self { key: 0, grant, holder: Holder::Window(Arc::new(Window::new(kind))) }
+    }
+
+    fn as_window(&self) -> Option<&Window> {
+        if let Holder::Window(window) = &self.holder { Some(window) } else { None }
+    }
+
+    /// A window's state, if this is its present key.
+    fn state_by<'a>(&self, window: &'a Window, key: u32) -> Result<MutexGuard<'a, WindowState>, Fault> {
+        Some(window.lock()).filter(|state| state.key.unwrap_or(self.key) == key).ok_or(Fault::UnknownKey)
+    }
 }
 
 /// Who is asking.
@@ -77,6 +129,9 @@ pub(crate) struct User {
 pub(crate) struct KeyTable {
     entries: FxHashMap<u32, Entry>,
     windows: usize,
+    shard: usize,
+    /// The binding that the last access through a window went by. Whoever changes it waits until this lets go.
+    accessed: RefCell<Option<Arc<Binding>>>,
 }
 
 impl KeyTable {
@@ -84,53 +139,41 @@ impl KeyTable {
         self.entries.len() - self.windows
     }
 
-    pub fn add_region(&mut self, grant: Grant, buffer: Option<Buffer>) -> Result<u32, Error> {
-        self.add(grant, Holder::Region { windows: 0, _buffer: buffer })
+    pub fn windows(&self) -> usize {
+        self.windows
     }
 
-    pub fn add_null_region(&mut self, domain: DomainId) -> Result<u32, Error> {
-        let grant = Grant { domain, access: Access::LOCAL_WRITE, iova: 0, len: 0, host: 0 };
-        self.add(grant, Holder::Null(Buffer::reserve((MAX_MESSAGE as usize).saturating_mul(2))?))
+    /// The table for another shard, with the keys that are wanted.
+    pub fn copy_for(&self, shard: usize, is_wanted: impl Fn(u32) -> bool) -> Self {
+        let mut copy = Self { shard, ..Self::default() };
+        self.entries.values().filter(|it| is_wanted(it.key)).for_each(|entry| copy.insert(entry.key, entry));
+        copy
     }
 
-    pub fn add_window(&mut self, domain: DomainId, kind: WindowType) -> Result<u32, Error> {
-        limits::make_room("memory windows", self.windows, limits::MAX_REGIONS)?;
-        let key = self.add(
-            Grant { domain, access: Access::empty(), iova: 0, len: 0, host: 0 },
-            Holder::Window { kind, bound: None },
-        )?;
-        self.windows += 1;
-        Ok(key)
+    pub fn is_free(&self, key: u32) -> bool {
+        key >> TAG_BITS != 0 && !self.entries.contains_key(&(key >> TAG_BITS))
     }
 
-    fn add(&mut self, grant: Grant, holder: Holder) -> Result<u32, Error> {
-        loop {
-            let key = random()?;
-            if key >> TAG_BITS != 0 && !self.entries.contains_key(&(key >> TAG_BITS)) {
-                self.entries.insert(key >> TAG_BITS, Entry { key, grant, holder });
-                return Ok(key);
-            }
+    /// Adds an entry under a free key, or replaces that of a foreign region with no windows.
+    pub fn insert(&mut self, key: u32, entry: &Entry) {
+        let entry = Entry { key, ..entry.clone() };
+        match &entry.holder {
+            Holder::Region { is_user, .. } => is_user.set(false),
+            Holder::Window(_) => self.windows += 1,
+            Holder::Null(_) => {}
         }
+        self.entries.insert(key >> TAG_BITS, entry);
     }
 
     pub fn has_windows(&self, key: u32) -> bool {
-        matches!(
-            self.entries.get(&(key >> TAG_BITS)),
-            Some(Entry { holder: Holder::Region { windows: 1.., .. }, .. })
-        )
-    }
-
-    /// Changes what the key of a foreign region with no windows opens.
-    pub fn regrant(&mut self, key: u32, grant: Grant) {
-        if let Some(entry) = self.entries.get_mut(&(key >> TAG_BITS)) {
-            (entry.grant, entry.holder) = (grant, Holder::Region { windows: 0, _buffer: None });
-        }
+        let holder = self.entries.get(&(key >> TAG_BITS)).map(|entry| &entry.holder);
+        matches!(holder, Some(Holder::Region { region, .. }) if region.windows.load(Relaxed) > 0)
     }
 
     /// Closes a region to every peer, through its windows too.
     pub fn revoke(&mut self, key: u32) {
         if self.has_windows(key) {
-            self.unbind_where(|binding, _| binding.region == key);
+            self.unbind_where(|binding, _| binding.lkey == key);
         }
         if let Some(entry) = self.entries.get_mut(&(key >> TAG_BITS)) {
             entry.grant.access &= Access::LOCAL_WRITE;
@@ -139,8 +182,9 @@ impl KeyTable {
 
     pub fn remove(&mut self, key: u32) {
         self.revoke(key);
-        self.unbind(key);
-        if let Some(Entry { holder: Holder::Window { .. }, .. }) = self.entries.remove(&(key >> TAG_BITS)) {
+        if let Some(window) = self.entries.remove(&(key >> TAG_BITS)).as_ref().and_then(Entry::as_window) {
+            self.end_access();
+            rebind(window.lock(), None);
             self.windows -= 1;
         }
     }
@@ -152,34 +196,27 @@ impl KeyTable {
         }
     }
 
-    fn unbind_where(&mut self, matches: impl Fn(&Binding, WindowType) -> bool) {
-        let is_match = |entry: &&Entry| matches!(&entry.holder, Holder::Window { kind, bound: Some(binding) } if matches(binding, *kind));
-        let keys: Vec<u32> = self.entries.values().filter(is_match).map(|entry| entry.key).collect();
-        keys.into_iter().for_each(|key| self.unbind(key));
-    }
-
-    fn unbind(&mut self, key: u32) {
-        let Some(Entry { holder: Holder::Window { bound, .. }, .. }) =
-            self.entries.get_mut(&(key >> TAG_BITS))
-        else {
-            return;
-        };
-        if let Some(binding) = bound.take() {
-            self.count_window(binding.region, -1);
+    fn unbind_where(&self, matches: impl Fn(&Binding, WindowType) -> bool) {
+        self.end_access();
+        for window in self.entries.values().filter_map(Entry::as_window) {
+            let state = window.lock();
+            if state.bound.as_ref().is_some_and(|binding| matches(binding, window.kind)) {
+                rebind(state, None);
+            }
         }
     }
 
-    fn count_window(&mut self, region: u32, change: i32) {
-        if let Some(Entry { holder: Holder::Region { windows, .. }, .. }) =
-            self.entries.get_mut(&(region >> TAG_BITS))
-        {
-            *windows = windows.saturating_add_signed(change);
+    /// No copy is in progress on this shard. It must be said before the shard's lock is let go or another is waited for.
+    #[inline]
+    pub fn end_access(&self) {
+        if self.accessed.borrow().is_some() {
+            self.accessed.take();
         }
     }
 
     #[inline]
-    fn exactly(&self, key: u32) -> Result<&Entry, Fault> {
-        self.entries.get(&(key >> TAG_BITS)).filter(|entry| entry.key == key).ok_or(Fault::UnknownKey)
+    fn entry(&self, key: u32) -> Result<&Entry, Fault> {
+        self.entries.get(&(key >> TAG_BITS)).ok_or(Fault::UnknownKey)
     }
 
     #[inline]
@@ -216,15 +253,20 @@ impl KeyTable {
 
     /// Checks everything but the bounds.
     #[inline]
-    fn permit(&self, user: &User, key: u32, access: Access) -> Result<(&Grant, &Holder), Fault> {
-        let Entry { grant, holder, .. } = self.exactly(key)?;
-        if let Holder::Window { kind, bound } = holder {
-            let is_rkey = access.intersects(Access::REMOTE | Access::FLUSH);
-            let binding = bound.filter(|_| is_rkey).ok_or(Fault::UnknownKey)?;
-            if *kind == WindowType::Two && binding.qp != user.qpn {
-                return Err(Fault::Domain);
+    fn permit(&self, user: &User, key: u32, access: Access) -> Result<(Grant, &Holder), Fault> {
+        let entry @ Entry { holder, .. } = self.entry(key)?;
+        let grant = match holder {
+            Holder::Window(window) => {
+                self.enter_window(user, entry.state_by(window, key)?, window.kind, access)?
             }
-        }
+            _ if entry.key != key => return Err(Fault::UnknownKey),
+            Holder::Region { region, is_user } if !is_user.get() => {
+                region.add_user(self.shard);
+                is_user.set(true);
+                entry.grant
+            }
+            _ => entry.grant,
+        };
         if grant.domain != user.domain {
             return Err(Fault::Domain);
         }
@@ -234,15 +276,33 @@ impl KeyTable {
         Ok((grant, holder))
     }
 
+    #[inline(never)]
+    fn enter_window(
+        &self,
+        user: &User,
+        state: MutexGuard<'_, WindowState>,
+        kind: WindowType,
+        access: Access,
+    ) -> Result<Grant, Fault> {
+        let is_rkey = access.intersects(Access::REMOTE | Access::FLUSH);
+        let binding = state.bound.clone().filter(|_| is_rkey).ok_or(Fault::UnknownKey)?;
+        drop(state);
+        if kind == WindowType::Two && binding.qp != user.qpn {
+            return Err(Fault::Domain);
+        }
+        binding.region.add_user(self.shard);
+        Ok(self.accessed.borrow_mut().insert(binding).grant)
+    }
+
     pub fn bind(&mut self, user: &User, bind: &Bind) -> Result<(), Fault> {
-        let window = self.entries.get(&(bind.window >> TAG_BITS)).ok_or(Fault::UnknownKey)?;
-        let Holder::Window { kind, bound } = window.holder else {
-            return Err(Fault::Window("the key is a region's"));
-        };
+        self.end_access();
+        let entry = self.entry(bind.window)?;
+        let window = entry.as_window().ok_or(Fault::Window("the key is a region's"))?;
+        let mut state = window.lock();
         let opens = bind.len > 0;
-        match kind {
-            _ if window.grant.domain != user.domain => return Err(Fault::Domain),
-            WindowType::Two if bound.is_some() => {
+        match window.kind {
+            _ if entry.grant.domain != user.domain => return Err(Fault::Domain),
+            WindowType::Two if state.bound.is_some() => {
                 return Err(Fault::Window("a type 2 window must be invalidated before it is bound again"));
             }
             WindowType::Two if !opens => return Err(Fault::Window("a type 2 window cannot be empty")),
@@ -251,21 +311,19 @@ impl KeyTable {
             }
             _ => {}
         }
-        let grant = if opens { self.part_of_region(user, bind)? } else { window.grant };
-        self.unbind(bind.window);
+        let binding = opens.then(|| self.part_of_region(user, bind)).transpose()?;
         let tag_mask = (1 << TAG_BITS) - 1;
-        let (key, bound) = (
-            bind.window & !tag_mask | bind.rkey & tag_mask,
-            opens.then_some(Binding { region: bind.lkey, qp: user.qpn }),
-        );
-        self.entries.insert(key >> TAG_BITS, Entry { key, grant, holder: Holder::Window { kind, bound } });
-        self.count_window(bind.lkey, opens.into());
+        state.key = Some(bind.window & !tag_mask | bind.rkey & tag_mask);
+        rebind(state, binding);
         Ok(())
     }
 
-    fn part_of_region(&self, user: &User, bind: &Bind) -> Result<Grant, Fault> {
-        let Entry { grant, holder: Holder::Region { .. }, .. } = self.exactly(bind.lkey)? else {
-            return Err(Fault::UnknownKey);
+    fn part_of_region(&self, user: &User, bind: &Bind) -> Result<Binding, Fault> {
+        let (grant, region) = match self.entry(bind.lkey)? {
+            Entry { key, grant, holder: Holder::Region { region, .. } } if *key == bind.lkey => {
+                (grant, region)
+            }
+            _ => return Err(Fault::UnknownKey),
         };
         let mut needed = Access::BIND_WINDOW;
         needed.set(Access::LOCAL_WRITE, bind.access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC));
@@ -277,19 +335,26 @@ impl KeyTable {
         }
         let iova = if bind.access.contains(Access::ZERO_BASED) { 0 } else { bind.address };
         let host = grant.host_address(bind.address, bind.len)?;
-        Ok(Grant { domain: grant.domain, access: bind.access & Access::REMOTE, iova, len: bind.len, host })
+        let grant =
+            Grant { domain: grant.domain, access: bind.access & Access::REMOTE, iova, len: bind.len, host };
+        Ok(Binding { lkey: bind.lkey, region: Arc::clone(region), qp: user.qpn, grant })
     }
 
     /// Only the QP that bound a window, or its peer, may invalidate it.
     pub fn invalidate(&mut self, user: &User, rkey: u32) -> Result<(), Fault> {
-        match self.exactly(rkey)? {
-            entry if entry.grant.domain != user.domain => return Err(Fault::Domain),
-            Entry { holder: Holder::Window { kind: WindowType::Two, bound: Some(binding) }, .. }
-                if binding.qp != user.qpn =>
-            {
+        self.end_access();
+        let entry = self.entry(rkey)?;
+        let state = match entry.as_window() {
+            Some(window) => Some((window.kind, entry.state_by(window, rkey)?)),
+            None if entry.key == rkey => None,
+            None => return Err(Fault::UnknownKey),
+        };
+        match state {
+            _ if entry.grant.domain != user.domain => return Err(Fault::Domain),
+            Some((WindowType::Two, state)) if state.bound.as_ref().is_some_and(|it| it.qp != user.qpn) => {
                 return Err(Fault::Domain);
             }
-            Entry { holder: Holder::Window { kind: WindowType::Two, .. }, .. } => self.unbind(rkey),
+            Some((WindowType::Two, state)) => rebind(state, None),
             _ => return Err(Fault::Window("only a type 2 window can be invalidated")),
         }
         Ok(())

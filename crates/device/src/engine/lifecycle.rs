@@ -1,6 +1,7 @@
 //! Making, changing and destroying QPs.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use veroce_proto::{Key, Qp, QpAttributes, QpId, QpSpec, QpState, Route, Settings};
 use veroce_wire::{Protocol, Qpn};
@@ -23,7 +24,8 @@ impl Engine {
         mut attached: Attachments,
         reporter: Reporter,
     ) -> Result<(QpId, Qpn), Error> {
-        limits::make_room("QPs", self.endpoint.qps().len(), limits::under(settings).qps)?;
+        self.require_life()?;
+        limits::make_room("QPs", self.kin.qps.load(Relaxed), limits::under(settings).qps)?;
         let qpn = self.numbers.unused()?;
         attached.user.qpn = qpn;
         let settings = changed(settings, &self.overrides)?;
@@ -33,6 +35,7 @@ impl Engine {
         self.offer_rings(&settings);
         let key = self.endpoint.insert(Qp::new(qpn, spec, settings), QpEntry::new(attached, reporter));
         self.numbers.set(qpn, Some(key));
+        self.kin.qps.fetch_add(1, Relaxed);
         self.check(|checker, engine| checker.on_create(engine, key));
         Ok((key, qpn))
     }
@@ -48,10 +51,6 @@ impl Engine {
         let depth = changes.max_reads.max(changes.max_peer_reads).filter(|depth| *depth <= limits::MAX_READS);
         let most = limits::under(self.endpoint.qp(key).settings()).reads;
         limits::enforce("Reads and atomics in flight", depth.unwrap_or(0).into(), most)?;
-        // A program may connect through the CM and yet move its QP itself, in attributes that name no protocol.
-        if let (None, Some(route), Some(peer)) = (changes.protocol, changes.route, changes.peer) {
-            changes.protocol = self.agent.cm.agreed_protocol(route.destination, peer);
-        }
         let active = self.active_mtu(self.endpoint.qp(key).settings());
         self.check_xrc_mtu(key, &changes)?;
         if let Some(mtu) = changes.mtu.filter(|mtu| *mtu > active) {
@@ -82,9 +81,7 @@ impl Engine {
         }
         // Packets that are waiting in a socket belong to the QP's old life, and its next may reuse their PSNs.
         if changes.state == Some(QpState::Reset) {
-            const MOST_READS: usize = 16;
-            self.empty_rings();
-            _ = (0..MOST_READS).any(|_| self.receive(now, true).packets == 0);
+            self.receive_all();
         }
         // What was posted before the change goes out before it.
         self.flush_posts(now);
@@ -115,7 +112,7 @@ impl Engine {
     }
 
     pub(crate) fn check_route(&mut self, route: &Route) -> Result<(), Error> {
-        if !self.interface.addresses().contains(&route.source) {
+        if !self.has_address(route.source) {
             return Err(Error::invalid(format!(
                 "{} is not an address of {}; use one of its GIDs",
                 route.source,
@@ -149,6 +146,7 @@ impl Engine {
         entry.attached.ring.into_iter().for_each(|ring| self.leave_ring(ring));
         let qpn = qp.qpn();
         self.numbers.set(qpn, None);
+        self.kin.qps.fetch_sub(1, Relaxed);
         if qp.settings().impair != self.settings.impair {
             self.resources.network.forget(qpn);
         }
@@ -203,6 +201,7 @@ impl Engine {
 
     /// Sends what is posted or owed, and acknowledges everything, for a process that is about to end.
     pub(crate) fn say_farewell(&mut self) {
+        self.kin.is_ending = true;
         let now = self.clock.now();
         self.flush_posts(now);
         self.check(|checker, engine| checker.on_exit(engine));

@@ -61,6 +61,7 @@ impl Engine {
 
     pub(super) fn receive_management(&mut self, envelope: &Envelope, packet: &Packet<'_>) {
         self.empty_rings();
+        self.before_management(packet.payload);
         if packet.header.bth.opcode == datagram_opcode() && packet.header.deth.qkey == QKEY {
             if !self.resources.faults.is_cut_off && !self.agent.is_early(packet.payload) {
                 let faults = self.resources.faults.for_connections();

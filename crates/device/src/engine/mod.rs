@@ -1,4 +1,4 @@
-//! Everything that one process has on one interface, behind one lock.
+//! Everything that one [shard](crate::shards) of a device has, behind one lock.
 //!
 //! Whoever holds the lock does the work: a program's thread in its posts and polls, or else the progress thread.
 
@@ -20,12 +20,14 @@ mod qps;
 mod queues;
 mod receive;
 mod regions;
+mod shards;
 mod shared_memory;
 mod silence;
 mod transmit;
+mod windows;
 mod xrc;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -34,12 +36,13 @@ pub(crate) use clock::Clock;
 pub(crate) use host::Attachments;
 use host::Resources;
 pub(crate) use intercept::ReceiveQueue;
-pub(crate) use keys::{DomainId, Grant, User};
+pub(crate) use keys::{DomainId, Entry, Grant, Region, User};
 use lease::Lease;
 use qps::{QpEntry, QpNumbers};
 pub(crate) use queues::{Cq, Moderation, Reporter, Srq};
 pub(crate) use receive::Arrivals;
 use regions::Retired;
+use shards::{Explained, Kin};
 use shared_memory::SocketWatch;
 use silence::Waiter;
 use veroce_proto::{Counters, Defer, Endpoint, Instant, Mtu, QpId, Settings};
@@ -47,7 +50,7 @@ use veroce_wire::{Psn, icrc};
 
 use crate::cm::Agent;
 use crate::mailbox::Mailbox;
-use crate::net::{Inbox, Network, Target};
+use crate::net::{Inbox, Network, Target, Tenant};
 use crate::{Error, Event, EventKind, Interface};
 
 /// No more packets than this make a message that a program might answer at once. More are a stream.
@@ -102,7 +105,8 @@ pub(crate) struct Engine {
     /// What a management program has changed, which later QPs get too.
     overrides: Vec<(String, String)>,
     retired: Retired,
-    explained: HashSet<String>,
+    explained: Explained,
+    pub kin: Kin,
     /// Who waits for each peer that is being asked after.
     waiters: BTreeMap<Target, BTreeSet<Waiter>>,
     /// When the acknowledgments that the progress thread left for a reply must go without one.
@@ -116,8 +120,8 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub fn open(interface: &Interface, settings: &Settings) -> Result<Self, Error> {
-        let network = Network::open(interface, settings)?;
+    pub fn open(interface: &Interface, settings: &Settings, tenant: Tenant) -> Result<Self, Error> {
+        let network = Network::open(interface, settings, tenant)?;
         let agent = Agent::new(network.slot(), interface, settings)?;
         Ok(Self {
             clock: Clock::start(),
@@ -139,7 +143,8 @@ impl Engine {
             management_psn: Psn::default(),
             overrides: Vec::new(),
             retired: Retired::default(),
-            explained: HashSet::new(),
+            explained: Explained::default(),
+            kin: Kin::default(),
             waiters: BTreeMap::new(),
             acks_due: None,
             socket_watch: SocketWatch::default(),

@@ -9,10 +9,11 @@ use veroce_proto::{Completion, Instant, ReceiveRequest, Status};
 
 use super::xrc::XrcSrq;
 use crate::mailbox::Mailbox;
+use crate::shards::Forwarder;
 use crate::{Event, EventKind, Notify};
 
 /// Where one object's events go, and the tag that they carry.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Reporter {
     pub events: Arc<Mailbox<Event>>,
     pub tag: u64,
@@ -51,6 +52,25 @@ pub(crate) struct Cq {
     pub held: Option<(Instant, u16)>,
     /// The threads that are asleep until it has a completion.
     pub sleepers: u32,
+    /// It only stands for a queue of another shard, to which its completions go.
+    pub forwarder: Option<Arc<Forwarder>>,
+}
+
+impl Cq {
+    pub fn new(depth: u32, reporter: Reporter, channel: Option<Arc<Mailbox<u64>>>) -> Self {
+        Self {
+            entries: VecDeque::new(),
+            depth,
+            has_overrun: false,
+            reporter,
+            channel,
+            armed: None,
+            moderation: Moderation::default(),
+            held: None,
+            sleepers: 0,
+            forwarder: None,
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -74,6 +94,9 @@ impl Cqs {
     pub fn push(&mut self, key: usize, completion: Completion) -> bool {
         let cq = &mut self.all[key];
         self.total += 1;
+        if let Some(forwarder) = &cq.forwarder {
+            return forwarder.forward(completion);
+        }
         self.must_wake |= cq.sleepers > 0;
         if cq.entries.len() < cq.depth as usize && !cq.has_overrun {
             cq.entries.push_back(completion);
@@ -132,6 +155,18 @@ impl Cqs {
         cq.armed = Some(if cq.armed == Some(Notify::Any) { Notify::Any } else { notify });
     }
 
+    /// Moves a queue that has had no QP to another shard, and gives its key there. What is left here still counts
+    /// toward the limit, and the threads that sleep on it wake to find the new one.
+    pub fn move_to(&mut self, key: usize, other: &mut Self) -> usize {
+        let old = &mut self.all[key];
+        let (cq, armed) = (Cq::new(old.depth, old.reporter.clone(), old.channel.take()), old.armed);
+        let moved = other.all.insert(Cq { moderation: old.moderation, ..cq });
+        self.must_wake |= old.sleepers > 0;
+        self.disarm(key);
+        armed.into_iter().for_each(|notify| other.arm(moved, notify));
+        moved
+    }
+
     pub fn remove(&mut self, key: usize) {
         self.disarm(key);
         let cq = self.all.remove(key);
@@ -151,6 +186,11 @@ pub(crate) struct Srq {
 }
 
 impl Srq {
+    /// The same queue for another shard, with all its requests.
+    pub fn move_out(&mut self) -> Self {
+        Self { requests: std::mem::take(&mut self.requests), reporter: self.reporter.clone(), ..*self }
+    }
+
     #[inline]
     pub fn take(&mut self) -> Option<ReceiveRequest> {
         let request = self.requests.pop_front()?;

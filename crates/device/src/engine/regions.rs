@@ -20,6 +20,10 @@ pub(super) struct Retired {
 }
 
 impl Retired {
+    pub fn has(&self, key: u32) -> bool {
+        self.keys.contains(&key)
+    }
+
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
         self.is_wanted.then_some(self.next_search)
@@ -31,6 +35,12 @@ impl Engine {
         self.resources.keys.revoke(lkey);
         self.retired.keys.insert(lkey);
         self.reap_regions();
+    }
+
+    /// Whether a request names a region that has been retired, and which other shards may have let go of.
+    #[inline]
+    pub(crate) fn names_retired(&self, sges: &[Sge]) -> bool {
+        !self.retired.keys.is_empty() && sges.iter().any(|sge| self.retired.has(sge.lkey))
     }
 
     /// Frees the retired regions that no request names: now, or when the next search is due.
@@ -49,7 +59,7 @@ impl Engine {
     /// A request that is about to be posted must not bring back a region that was only waiting for the search.
     #[inline]
     pub(crate) fn before_posting(&mut self, sges: &[Sge]) {
-        if !self.retired.keys.is_empty() && sges.iter().any(|sge| self.retired.keys.contains(&sge.lkey)) {
+        if self.names_retired(sges) {
             self.search_requests();
         }
     }

@@ -16,7 +16,10 @@ impl Engine {
         self.guarded(|engine| {
             let (endpoint, resources) = (&mut engine.endpoint, &mut engine.resources);
             let (start, mut has_sent) = (resources.sent, false);
-            while resources.sent - start < PASS && endpoint.transmit(now, resources) {
+            while resources.sent - start < PASS
+                && !resources.network.is_backlogged()
+                && endpoint.transmit(now, resources)
+            {
                 if !endpoint.has_work() {
                     has_sent = true;
                     break;

@@ -1,15 +1,14 @@
 //! What the UDP datapath and the packet datapath have in common.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
-use std::time::Duration;
+use std::os::fd::BorrowedFd;
 
 use veroce_proto::Instant;
 use veroce_wire::Envelope;
 
 use super::frame::Ethernet;
 use super::share::Group;
-use super::{Diagnosis, Inbox, Interface, NetError, socket};
+use super::{Diagnosis, Inbox, Interface, NetError};
 
 /// A way to put packets on an interface and to take them off it.
 pub(super) trait Datapath: Send {
@@ -36,7 +35,8 @@ pub(super) trait Datapath: Send {
     /// Whether [`send`](Self::send) takes several packets at once.
     fn takes_batches(&self) -> bool;
 
-    /// Sends sealed packets, in the envelope last prepared, with IPv4 IDs from 0.
+    /// Sends sealed packets, in the envelope last prepared, with IPv4 IDs from 0. It never waits: the error may be a
+    /// [`Stall`](super::backlog::Stall).
     fn send(
         &mut self,
         now: Instant,
@@ -57,22 +57,17 @@ pub(super) trait Datapath: Send {
         self.send(now, envelope, packets, segment_len)
     }
 
+    /// Sends a batch of which the first `sent` packets have left. Only a datapath that can send a part is asked.
+    fn send_rest(
+        &mut self,
+        _: &Envelope,
+        _packets: &[u8],
+        _segment_len: usize,
+        _sent: usize,
+    ) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// What the datapath has learnt about a destination that does not answer.
     fn diagnose(&mut self, now: Instant, envelope: &Envelope) -> Option<Diagnosis>;
-}
-
-/// Sends, waiting briefly if the socket is full: the interface is draining it, and a loss costs more.
-#[inline]
-pub(super) fn send_patiently(
-    socket: &impl AsRawFd,
-    mut send: impl FnMut() -> io::Result<()>,
-) -> io::Result<()> {
-    const PATIENCE: Duration = Duration::from_millis(2);
-    match send() {
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-            socket::poll(&mut [socket::interest(socket.as_raw_fd(), libc::POLLOUT)], PATIENCE);
-            send()
-        }
-        outcome => outcome,
-    }
 }

@@ -121,7 +121,7 @@ impl Interface {
     }
 
     /// The same interface as it is now.
-    pub(super) fn refreshed(&self) -> io::Result<Self> {
+    pub(crate) fn refreshed(&self) -> io::Result<Self> {
         let mut fresh = self.clone();
         let Some(now) = Self::read_all()?.into_iter().find(|it| it.index == self.index) else {
             fresh.flags.remove(InterfaceFlags::IFF_UP);

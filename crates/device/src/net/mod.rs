@@ -1,5 +1,6 @@
 //! Everything below the transport: interfaces, datapaths, batches, faults on demand, captures and port sharing.
 
+mod backlog;
 mod batch;
 mod bpf;
 mod counters;
@@ -57,7 +58,7 @@ use self::pcap::{Direction, Recorder};
 pub(crate) use self::ports::port_is_bound;
 use self::sealing::Sealing;
 use self::share::Group;
-pub(crate) use self::share::{PortClaim, Sharing, open_loop};
+pub(crate) use self::share::{PortClaim, Sharing, Tenant, open_loop};
 use self::shm::Rings;
 pub(crate) use self::shm::{Corrupt, Inbound, Record, RingId, Station};
 
@@ -82,11 +83,11 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    pub fn open(interface: &Interface, settings: &Settings) -> Result<Self, NetError> {
+    pub fn open(interface: &Interface, settings: &Settings, tenant: Tenant) -> Result<Self, NetError> {
         let key_file = Sealing::key_file(settings)?;
         let watch = Watch::open().map_err(NetError::cannot("watch the network interfaces"))?;
         let recorder = settings.pcap.as_deref().map(|path| Recorder::open(path, interface)).transpose()?;
-        let (group, datapath) = join_and_listen(interface, settings)?;
+        let (group, datapath) = join_and_listen(interface, settings, tenant)?;
         let mut input = Input::default();
         let memberships =
             Memberships::new(settings.receive_buffer).map_err(NetError::cannot("wait for multicast"))?;
@@ -156,11 +157,25 @@ impl Network {
         }
         self.run_sealing_timer(now);
         self.output.run_guest_timer(now);
+        if self.is_backlogged() {
+            self.output.send_backlog(now);
+        }
+    }
+
+    /// Whether packets wait for a socket or a neighbour, so that no more should be made until a flush has sent them.
+    #[inline]
+    pub fn is_backlogged(&self) -> bool {
+        !self.output.backlog.is_empty()
     }
 
     /// Starts to find out whether a QP's peer has a port of its own, so that the CM's answer to it can go there.
     pub fn expect_peer(&mut self, now: Instant, envelope: &Envelope, peer: Qpn) {
         self.output.guests.route_to_slot(now, envelope, peer.slot());
+    }
+
+    /// For a process that is about to end: another thread may have recorded packets that it has yet to write.
+    pub fn finish_capture(&self) {
+        self.output.recorder.iter().for_each(Recorder::write_soon);
     }
 
     /// Takes back the packet that was pushed last, which has this length.
@@ -180,6 +195,7 @@ impl Network {
             self.impairer.deadline(),
             self.output.sealing.deadline(),
             self.output.guests.deadline(),
+            self.is_backlogged().then_some(Instant::ZERO),
         ])
     }
 
@@ -287,7 +303,7 @@ impl Network {
         NetCounters {
             receive_overruns: self.output.datapath.overruns(),
             passed_on: self.group.passed_on,
-            capture_failures: self.output.recorder.as_ref().map_or(0, |recorder| recorder.failures),
+            capture_failures: self.output.recorder.as_ref().map_or(0, Recorder::failures),
             shared_memory_sent: self.rings.counters.sent,
             shared_memory_received: self.rings.counters.received,
             shared_memory_overruns: self.rings.counters.overruns,
@@ -345,14 +361,15 @@ impl Network {
 fn join_and_listen(
     interface: &Interface,
     settings: &Settings,
+    tenant: Tenant,
 ) -> Result<(Group, Box<dyn Datapath>), NetError> {
     let listen = |mut group: Group| {
         let mut datapath = open_datapath(interface, settings, group.slot())?;
         datapath.listen(interface, &mut group).map(|()| (group, datapath))
     };
     // Only by trying does a process learn that another user has the ports.
-    let first = listen(Group::join(interface)?)?;
-    let Some(as_guest) = first.0.rejoin_as_guest(interface)? else { return Ok(first) };
+    let first = listen(Group::join(interface, tenant)?)?;
+    let Some(as_guest) = first.0.rejoin_as_guest(interface, tenant)? else { return Ok(first) };
     drop(first);
     listen(as_guest)
 }

@@ -5,6 +5,7 @@ use std::io;
 use veroce_proto::Instant;
 use veroce_wire::Envelope;
 
+use super::backlog::Backlog;
 use super::batch::{Batch, dest_qp};
 use super::datapath::Datapath;
 use super::pcap::{Direction, Recorder};
@@ -22,6 +23,7 @@ pub(super) struct Output {
     pub batching: bool,
     pub sealing: Sealing,
     pub guests: GuestRoutes,
+    pub backlog: Backlog,
     slot: u8,
 }
 
@@ -36,6 +38,7 @@ impl Output {
             batching,
             sealing,
             guests: GuestRoutes::default(),
+            backlog: Backlog::default(),
             slot,
         }
     }
@@ -92,7 +95,7 @@ impl Output {
 
     /// Gives finished packets to the datapath, for the port on which their process receives.
     #[inline]
-    pub fn deliver(
+    pub fn deliver_now(
         &mut self,
         now: Instant,
         envelope: &Envelope,

@@ -7,6 +7,7 @@ use std::fs::{File, TryLockError};
 use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -14,6 +15,7 @@ use veroce_wire::icrc::Icrc;
 
 use super::frame::{self, Ethernet};
 use super::{Datagram, Descriptor, Interface, NetError};
+use crate::after_unlock::{self, Key};
 
 const NANOSECOND_MAGIC: u32 = 0xA1B2_3C4D;
 const SNAP_LEN: u32 = 262_144;
@@ -24,6 +26,21 @@ struct Sink {
     process: u32,
     /// Writers take turns, since a pipe would interleave them.
     file: Mutex<Descriptor>,
+    /// The records that wait for a thread to let go of its shard, and how many datagrams they are.
+    unwritten: Mutex<(Vec<u8>, u64)>,
+    /// Datagrams that could not be written.
+    failures: AtomicU64,
+}
+
+impl Sink {
+    fn write(&self) {
+        let file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let (records, count) =
+            std::mem::take(&mut *self.unwritten.lock().unwrap_or_else(PoisonError::into_inner));
+        if write_all(&file, &records).is_err() {
+            self.failures.fetch_add(count, Relaxed);
+        }
+    }
 }
 
 /// Never closed, so that a program which opens a device twice does not start its file again.
@@ -38,9 +55,6 @@ pub(super) enum Direction {
 pub(super) struct Recorder {
     sink: Arc<Sink>,
     mac: [u8; 6],
-    records: Vec<u8>,
-    /// Datagrams that could not be written.
-    pub failures: u64,
 }
 
 impl Recorder {
@@ -51,12 +65,29 @@ impl Recorder {
             None => {
                 let file =
                     create(path).map_err(|cause| NetError::Capture { path: path.to_owned(), cause })?;
-                let sink = Arc::new(Sink { setting: path.to_owned(), process, file: Mutex::new(file) });
+                let sink = Arc::new(Sink {
+                    setting: path.to_owned(),
+                    process,
+                    file: Mutex::new(file),
+                    unwritten: Mutex::default(),
+                    failures: AtomicU64::new(0),
+                });
                 sinks.push(Arc::clone(&sink));
                 sink
             }
         };
-        Ok(Self { sink, mac: interface.mac(), records: Vec::new(), failures: 0 })
+        Ok(Self { sink, mac: interface.mac() })
+    }
+
+    /// The datagrams that could not be written.
+    pub fn failures(&self) -> u64 {
+        self.sink.failures.load(Relaxed)
+    }
+
+    /// Has the calling thread write all that has been recorded, once it holds no shard.
+    pub fn write_soon(&self) {
+        let sink = Arc::clone(&self.sink);
+        after_unlock::schedule(Some(Key::Capture(Arc::as_ptr(&sink).addr())), move || sink.write());
     }
 
     pub fn record(&mut self, direction: Direction, datagram: &Datagram<'_>, link: Option<Ethernet>) {
@@ -71,7 +102,7 @@ impl Recorder {
             }
         });
         let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        self.records.clear();
+        let mut unwritten = self.sink.unwritten.lock().unwrap_or_else(PoisonError::into_inner);
         for (index, packet) in datagram.bytes.chunks(datagram.segment_len).enumerate() {
             let guess = datagram.ipv4_id.unwrap_or(0).wrapping_add(index as u16);
             // A socket does not show the IPv4 ID, but the ICRC of an undamaged packet gives it away.
@@ -85,11 +116,12 @@ impl Recorder {
             let len = (headers.len() + packet.len()) as u32;
             let record = [time.as_secs() as u32, time.subsec_nanos(), len, len].map(u32::to_le_bytes);
             for part in [record.as_flattened(), headers, packet] {
-                self.records.extend_from_slice(part);
+                unwritten.0.extend_from_slice(part);
             }
         }
-        let file = self.sink.file.lock().unwrap_or_else(PoisonError::into_inner);
-        self.failures += u64::from(write_all(&file, &self.records).is_err());
+        unwritten.1 += 1;
+        drop(unwritten);
+        self.write_soon();
     }
 }
 

@@ -47,7 +47,7 @@ impl Host {
     }
 
     fn join(&self) -> Result<Network, NetError> {
-        Network::open(&Interface::list(&self.settings)?[0], &self.settings)
+        Network::open(&Interface::list(&self.settings)?[0], &self.settings, super::Tenant::Process)
     }
 
     fn members<const N: usize>(&self) -> [Network; N] {

@@ -14,8 +14,9 @@ use veroce_proto::{Instant, Settings};
 use veroce_wire::{Envelope, Protocol};
 
 use self::neighbours::{Neighbours, NextHop};
+use super::backlog::Stall;
 use super::batch::{MAX_PACKETS, dest_qp, steering};
-use super::datapath::{Datapath, send_patiently};
+use super::datapath::Datapath;
 use super::frame::{self, Ethernet};
 use super::inbox::{BUFFER_LEN, Entry};
 use super::message::{self, ReceiveHeaders, Received};
@@ -115,9 +116,10 @@ impl Datapath for Packet {
     }
 
     fn prepare(&mut self, now: Instant, envelope: &mut Envelope) -> io::Result<()> {
-        self.next_hop = self.neighbours.resolve(now, envelope.source, envelope.destination);
+        self.next_hop = self.neighbours.resolve(now, envelope);
         match self.next_hop {
             _ if self.uses_udp(envelope) => self.udp.prepare(now, envelope),
+            NextHop::Resolving => Ok(()),
             hop if hop.fault(envelope.protocol).is_some() => {
                 Err(io::Error::from_raw_os_error(libc::EHOSTUNREACH))
             }
@@ -148,6 +150,19 @@ impl Datapath for Packet {
         if self.uses_udp(envelope) {
             return self.udp.send(now, envelope, packets, segment_len);
         }
+        self.send_rest(envelope, packets, segment_len, 0)
+    }
+
+    fn send_rest(
+        &mut self,
+        envelope: &Envelope,
+        packets: &[u8],
+        segment_len: usize,
+        mut sent: usize,
+    ) -> io::Result<()> {
+        if self.next_hop == NextHop::Resolving {
+            return Err(Stall::Neighbour.into());
+        }
         let (tap, link) = match self.link(envelope) {
             Some(link) => (&self.taps[0], link),
             None => {
@@ -160,11 +175,9 @@ impl Datapath for Packet {
             let len = link.encode(envelope, packet.len(), id, &mut room[OFFLOAD_LEN..]).len();
             frames.push([io::IoSlice::new(&room[..OFFLOAD_LEN + len]), io::IoSlice::new(packet)]);
         }
-        let mut rest = &frames[..];
-        while !rest.is_empty() {
-            send_patiently(tap, || {
-                message::send_each(tap.as_raw_fd(), rest).map(|sent| rest = &rest[sent..])
-            })?;
+        while sent < frames.len() {
+            let outcome = message::send_each(tap.as_raw_fd(), &frames[sent..]);
+            sent += outcome.map_err(|error| Stall::if_full(error, tap.as_raw_fd(), sent))?;
         }
         Ok(())
     }
@@ -184,7 +197,7 @@ impl Datapath for Packet {
     }
 
     fn diagnose(&mut self, now: Instant, envelope: &Envelope) -> Option<Diagnosis> {
-        let hop = self.neighbours.resolve(now, envelope.source, envelope.destination);
+        let hop = self.neighbours.resolve(now, envelope);
         hop.fault(envelope.protocol).or_else(|| self.udp.diagnose(now, envelope))
     }
 }

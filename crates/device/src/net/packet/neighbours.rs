@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use veroce_proto::Instant;
-use veroce_wire::Protocol;
+use veroce_wire::{Envelope, Protocol};
 
 use crate::net::message::{self, Control};
 use crate::net::netlink::Netlink;
@@ -29,6 +29,8 @@ pub(super) enum NextHop {
         mac: Option<[u8; 6]>,
         is_router: bool,
     },
+    /// The neighbour has only just been asked for, and packets should wait for it.
+    Resolving,
     NoRoute,
 }
 
@@ -48,7 +50,7 @@ impl NextHop {
 pub(super) struct Neighbours {
     netlink: Netlink,
     link: u32,
-    /// By source and destination, with the time until which each holds.
+    /// By source and destination, with the time until which each holds, or for which it may be resolving.
     known: HashMap<(IpAddr, IpAddr), (NextHop, Instant)>,
     may_wait_from: Instant,
 }
@@ -63,27 +65,33 @@ impl Neighbours {
     }
 
     #[inline]
-    pub fn resolve(&mut self, now: Instant, source: IpAddr, destination: IpAddr) -> NextHop {
-        let is_new = match self.known.get(&(source, destination)) {
+    pub fn resolve(&mut self, now: Instant, envelope: &Envelope) -> NextHop {
+        let route = (envelope.source, envelope.destination);
+        let (was_resolving, patience) = match self.known.get(&route) {
+            Some(&(NextHop::Resolving, until)) => (true, Some(until)),
             Some(&(hop, until)) if now < until => return hop,
-            entry => entry.is_none(),
+            Some(_) => (false, None),
+            None => (false, (now >= self.may_wait_from).then(|| now + FIRST_WAIT)),
         };
-        let may_wait = is_new && now >= self.may_wait_from;
-        let hop = self.look_up(source, destination, if may_wait { FIRST_WAIT } else { Duration::ZERO });
-        let is_unknown = hop.fault(Protocol::RoceV2).is_some();
-        if may_wait && is_unknown {
-            self.may_wait_from = now + VAIN_WAIT_EVERY;
-        }
+        let hop = self.look_up(route, was_resolving && patience > Some(now));
+        let may_come = matches!(hop, NextHop::Neighbour { mac: None, .. })
+            && hop.fault(envelope.protocol) == Some(Diagnosis::Unreachable);
+        let entry = match patience.filter(|_| may_come) {
+            Some(until) if now < until => (NextHop::Resolving, until),
+            vain => {
+                self.may_wait_from = vain.map_or(self.may_wait_from, |_| now + VAIN_WAIT_EVERY);
+                (hop, now + if hop.fault(Protocol::RoceV2).is_some() { UNKNOWN_FOR } else { KNOWN_FOR })
+            }
+        };
         if self.known.len() == MAX_ENTRIES {
             self.clear();
         }
-        self.known
-            .insert((source, destination), (hop, now + if is_unknown { UNKNOWN_FOR } else { KNOWN_FOR }));
-        hop
+        self.known.insert(route, entry);
+        entry.0
     }
 
     #[cold]
-    fn look_up(&self, source: IpAddr, destination: IpAddr, patience: Duration) -> NextHop {
+    fn look_up(&self, (source, destination): (IpAddr, IpAddr), has_asked: bool) -> NextHop {
         let route = |link| self.netlink.route(source, destination, link);
         let Some(route) =
             route(0).filter(|it| it.is_local || it.link == self.link).or_else(|| route(self.link))
@@ -93,15 +101,12 @@ impl Neighbours {
         if route.is_local {
             return NextHop::Local;
         }
-        let (address, deadline) =
-            (route.gateway.unwrap_or(destination), std::time::Instant::now() + patience);
+        let address = route.gateway.unwrap_or(destination);
         let mut neighbour = self.netlink.neighbour(address, self.link);
-        if neighbour.as_ref().is_none_or(|it| it.is_stale) {
+        if !has_asked && neighbour.as_ref().is_none_or(|it| it.is_stale) {
             _ = self.provoke(address);
-        }
-        while neighbour.is_none() && std::time::Instant::now() < deadline {
-            std::thread::sleep(Duration::from_micros(100));
-            neighbour = self.netlink.neighbour(address, self.link);
+            // On a virtual link the answer is in by now.
+            neighbour = neighbour.or_else(|| self.netlink.neighbour(address, self.link));
         }
         NextHop::Neighbour { mac: neighbour.map(|it| it.mac), is_router: route.gateway.is_some() }
     }

@@ -16,8 +16,8 @@ use super::socket_store::Listener;
 use crate::net::{Datagram, NetError, socket};
 
 /// Slot 255 is the top byte of the multicast QP number.
-pub(in crate::net) const SLOTS: RangeInclusive<u8> = super::MAX_PROCESSES + 1..=254;
-/// Slot 0's, if it had one. The ports in use, 61698 to 61949, are above Linux's ephemeral ones.
+pub(in crate::net) const SLOTS: RangeInclusive<u8> = super::slots::LAST_SLOT + 1..=254;
+/// Slot 0's, if it had one. The ports in use, 61762 to 61949, are above Linux's ephemeral ones.
 const BASE: u16 = 0xF000;
 
 /// A probe asks whether a guest's port can be reached, and its answer repeats its token.

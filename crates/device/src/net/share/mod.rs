@@ -18,6 +18,7 @@ mod guest_routes;
 mod lock_file;
 mod port_table;
 mod slot_table;
+mod slots;
 mod socket_store;
 mod stand_in;
 mod steering;
@@ -25,7 +26,6 @@ pub(super) mod unix;
 
 use std::io;
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -46,6 +46,8 @@ pub(crate) use self::port_table::PortClaim;
 use self::port_table::PortHolder;
 use self::port_table::PortTable;
 use self::slot_table::SlotTable;
+use self::slots::Tenancy;
+pub(crate) use self::slots::Tenant;
 pub(super) use self::socket_store::Listener;
 use self::steering::Addressee;
 pub(super) use self::steering::is_for_common_slot;
@@ -54,7 +56,7 @@ pub(crate) use self::unix::open_loop;
 use super::batch::dest_qp;
 use super::inbox::{BUFFER_LEN, Entry};
 use super::inquiry::Inquiry;
-use super::{Datagram, Descriptor, Inbox, Interface, NetError};
+use super::{Datagram, Inbox, Interface, NetError};
 
 /// The most processes on one interface.
 pub(super) const MAX_PROCESSES: u8 = 128;
@@ -102,43 +104,41 @@ pub(crate) struct Group {
     /// Datagrams passed on to other processes.
     pub passed_on: u64,
     /// Last, so that the slot is free only when all else is.
-    _slot_name: Descriptor,
+    _slot_name: Tenancy,
 }
 
 impl Group {
-    pub fn join(interface: &Interface) -> Result<Self, NetError> {
-        Self::join_in(1..=MAX_PROCESSES, interface)
-    }
-
     /// Joins again in a slot that has ports of its own, if [`listen`](Self::listen) found that we are a guest.
-    pub fn rejoin_as_guest(&self, interface: &Interface) -> Result<Option<Self>, NetError> {
+    pub fn rejoin_as_guest(&self, interface: &Interface, tenant: Tenant) -> Result<Option<Self>, NetError> {
         // Only the UDP datapath reads those ports.
         let is_guest = !self.relays.is_empty() && !self.has_tap;
-        is_guest.then(|| Self::join_in(guest_ports::SLOTS, interface)).transpose()
+        if is_guest && tenant == Tenant::Shard {
+            // It would cost a later guest its slot.
+            return Err(NetError::TooManyProcesses {
+                netdev: self.netdev.clone(),
+                limit: Tenant::Guest.limit(),
+            });
+        }
+        is_guest.then(|| Self::join(interface, Tenant::Guest)).transpose()
     }
 
-    fn join_in(mut slots: RangeInclusive<u8>, interface: &Interface) -> Result<Self, NetError> {
-        let limit = slots.len() as u8;
+    pub fn join(interface: &Interface, tenant: Tenant) -> Result<Self, NetError> {
         let (names, netdev) = (Names { link: interface.index() }, interface.netdev().to_owned());
         let failed = NetError::cannot::<io::Error>("join the processes that share this interface");
         let are_ports_taken = |slot| {
             let is_taken = |&address| {
                 matches!(guest_ports::bind(slot, address, names.link), Err(NetError::PortInUse { .. }))
             };
-            guest_ports::SLOTS.contains(&slot) && interface.addresses().iter().any(is_taken)
+            tenant == Tenant::Guest && interface.addresses().iter().any(is_taken)
         };
-        let take = |slot| {
-            let name = names.slot(slot).and_then(|name| unix::listen_at(&name)).transpose()?;
-            (!are_ports_taken(slot)).then(|| name.map(|it| (slot, it)))
-        };
-        let Some((slot, slot_name)) = slots.find_map(take).transpose().map_err(&failed)? else {
-            return Err(NetError::TooManyProcesses { netdev, limit });
+        let Some((slot, slot_name)) = slots::take(names, tenant, are_ports_taken).map_err(&failed)? else {
+            return Err(NetError::TooManyProcesses { netdev, limit: tenant.limit() });
         };
         let attachment = Attachment::enter(names, &netdev)?;
         Self::with(attachment, slot, slot_name, netdev).map_err(failed)
     }
 
-    fn with(attachment: Attachment, slot: u8, slot_name: Descriptor, netdev: String) -> io::Result<Self> {
+    fn with(attachment: Attachment, slot: u8, slot_name: Tenancy, netdev: String) -> io::Result<Self> {
         let (contents, ports) = (attachment.handle.contents()?, Arc::new(PortTable::new(slot)));
         ports.add_file(attachment.owner, LockFile::open(&contents.ports)?);
         let slots = SlotTable::open(&contents.slots)?;

@@ -34,6 +34,11 @@ impl Names {
         address(&format!("veroce/2/link{}/slot{slot}", self.link))
     }
 
+    /// Whoever has the slot listens here too if it is a later shard of a device, and not another process.
+    pub fn shard_mark(self, slot: u8) -> io::Result<UnixAddr> {
+        address(&format!("veroce/2/link{}/shard{slot}", self.link))
+    }
+
     /// Whether the process at the other end of `connection`, or another of its user's, has the slot.
     ///
     /// Only the kernel's answer to a connection shows that. A socket that is handed over could have its name from

@@ -14,7 +14,7 @@ use veroce_wire::{Envelope, TrafficClass};
 
 use super::allowance::Allowance;
 use super::egress::Egress;
-use crate::net::datapath::send_patiently;
+use crate::net::backlog::Stall;
 use crate::net::inbox::BUFFER_LEN;
 use crate::net::message::{self, Control, ReceiveHeaders};
 use crate::net::{Descriptor, Diagnosis, bpf, socket};
@@ -123,11 +123,12 @@ impl Paths {
         }
         self.egress.steer(now, envelope.source, envelope.destination, &mut control);
         let send = || message::send(path.socket.as_raw_fd(), &to, packets, &control);
-        send_patiently(&path.socket, send).or_else(|error| {
+        let outcome = send().or_else(|error| {
             // The error may be an ICMP message about an earlier packet, to any destination.
             let is_local = matches!(error.raw_os_error(), Some(libc::ENOBUFS | libc::EAGAIN));
             if !is_local && path.hear(now, &mut self.complaints) { send() } else { Err(error) }
-        })
+        });
+        outcome.map_err(|error| Stall::if_full(error, path.socket.as_raw_fd(), 0))
     }
 
     /// What ICMP lately said about this destination.
