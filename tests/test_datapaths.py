@@ -1,5 +1,7 @@
 """What both datapaths put on the wire and in their captures, as tshark and scapy see it."""
 
+import json
+
 import pytest
 from support import need_programs
 
@@ -167,3 +169,28 @@ def test_a_path_that_is_too_narrow_is_named(make_lab):
     lab.a.run("ip", "netns", "exec", f"{lab.name}-r1", "ip", "link", "set", "path0", "mtu", 1500, root=True)
     result = converse(lab.a, lab.b, (), *pingpong(), "-m", 4096, root=False, check=False)
     assert result.returncode != 0 and "too big for the path's MTU of 1500" in result.stderr
+
+
+@pytest.mark.parametrize("datapath", ["udp", "packet"])
+def test_a_full_socket_holds_back_a_sender_that_has_no_window(make_lab, datapath):
+    """Several times what the socket holds goes into a queue that drops nothing."""
+    lab, size, count = make_lab("direct"), 65536, 500
+    shaper = (
+        "qdisc",
+        "add",
+        "dev",
+        "eth0",
+        "root",
+        "tbf",
+        "rate",
+        "1gbit",
+        "burst",
+        "256kb",
+        "limit",
+        "64mb",
+    )
+    lab.a.run("tc", *shaper, root=True)
+    writes = ("ib_write_bw", "-F", "-c", "UC", "-s", size, "-n", count)
+    converse(lab.a, lab.b, ["--device", "eth0", "--datapath", datapath], *writes)
+    queue = json.loads(lab.a.run("tc", "-s", "-j", "qdisc", "show", "dev", "eth0").stdout)[0]
+    assert queue["overlimits"] > 0 and queue["bytes"] + queue["backlog"] > size * count
