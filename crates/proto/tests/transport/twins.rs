@@ -310,6 +310,20 @@ fn jitter_is_not_taken_for_a_queue() {
 }
 
 #[test]
+fn hosts_that_are_never_on_the_cpu_together_are_not_taken_for_a_queue() {
+    for (stall, period) in [(3000, 4000), (9000, 12_000), (14_000, 15_000), (12_000, 16_300)] {
+        for (name, workload) in [("Writes", Workload::WRITES), ("Reads", Workload::READS)] {
+            let mut lab = Lab::direct(0).start(workload);
+            lab.run_for(ms(20));
+            lab.processes.iter_mut().for_each(|process| process.stall = Some((us(stall), us(period))));
+            lab.run_for(ms(500));
+            let bytes = lab.measure(SECOND).goodput() / 8.0 * period as f64;
+            expect!("{name}, bytes in each turn of {period} us", bytes, 2e6..);
+        }
+    }
+}
+
+#[test]
 fn a_policer_is_found_whatever_its_bucket() {
     for (round_trip, bucket) in
         [(10, 4e6), (0, 128e3), (10, 128e3), (0, 4e6), (2, 1e6), (10, 1e6), (40, 256e3)]

@@ -20,6 +20,7 @@ mod contest;
 mod cruise;
 mod drain;
 mod experiment;
+mod host_delay;
 mod loss;
 mod path;
 mod policer;
@@ -32,6 +33,7 @@ mod step;
 use ceiling::Ceiling;
 use contest::Contest;
 use drain::{Cause, Drain};
+use host_delay::HostDelay;
 use loss::{LossModel, MOST_NOISE, Tally};
 use path::PathModel;
 use policer::Policer;
@@ -80,6 +82,7 @@ fn build(given: &mut Parameters<'_>, environment: &Environment) -> Result<Box<dy
         best_rate: 0.0,
         drained: Instant::ZERO,
         return_path: ReturnPath::default(),
+        host_delay: HostDelay::default(),
         loss: LossModel::default(),
         policer: Policer::default(),
         ceiling: None,
@@ -92,6 +95,7 @@ struct Model {
     scale: Scale,
     path: PathModel,
     return_path: ReturnPath,
+    host_delay: HostDelay,
     loss: LossModel,
     short_packets: ShortPackets,
     phase: Phase,
@@ -263,6 +267,7 @@ impl Algorithm for Model {
             Phase::Drain(_) => self.without_return_queue(now, *ack),
             _ => *ack,
         };
+        let stall = self.host_delay.within(ack, &self.path, &self.scale);
         let min_rtt = self.path.min_rtt;
         let silence = self.step.silence(now) / 2.0 - self.latest_rtt - self.scale.longest_step();
         if silence > 0.0 && silence * self.rate() > self.scale.packet {
@@ -274,13 +279,13 @@ impl Algorithm for Model {
                 self.drained = now;
             }
             self.latest_rtt = rtt.as_secs_f64();
-            self.path.measure(now, rtt.saturating_sub(ack.detour).as_secs_f64().max(1e-9));
+            self.path.measure(now, (rtt.saturating_sub(ack.detour).as_secs_f64() - stall).max(1e-9));
             self.loss.on_min_rtt(&self.path);
         }
         self.restart_window += f64::from(ack.bytes);
         self.policer.on_ack(ack.bytes);
         self.short_packets.on_ack(ack);
-        self.step.on_ack(now, ack, self.interval());
+        self.step.on_ack(now, (ack, stall), self.interval());
         let was_held = ack.was_window_full || ack.was_paced;
         match self.phase {
             Phase::Startup(startup) => {
@@ -353,6 +358,7 @@ impl Algorithm for Model {
     /// A probe's timestamps leave out both hosts' delays, so it may show that there is no queue in the network.
     fn on_probe(&mut self, now: Instant, probe: &RttEth) {
         self.return_path.on_probe(now, probe, self.path.resolution);
+        self.host_delay.on_probe(now, probe);
         if !matches!(self.phase, Phase::Drain(_)) {
             self.step.sample(now, probe.network_rtt().as_secs_f64(), self.interval());
         }

@@ -68,8 +68,9 @@ impl Step {
         self.last_ack.map_or(0.0, |last| seconds(now, last))
     }
 
+    /// `stall` is the part of the round trip that was spent in the hosts.
     #[inline]
-    pub fn on_ack(&mut self, now: Instant, ack: &Ack, interval: f64) {
+    pub fn on_ack(&mut self, now: Instant, (ack, stall): (&Ack, f64), interval: f64) {
         let Some(last_ack) = &mut self.last_ack else {
             if ack.sent >= self.settles {
                 self.settles = ack.sent + std::mem::take(&mut self.lag);
@@ -87,7 +88,7 @@ impl Step {
         self.delivered += bytes;
         self.marked += if ack.marked { bytes } else { 0.0 };
         if let Some(rtt) = ack.rtt {
-            self.sample(now, rtt.saturating_sub(ack.detour).as_secs_f64(), interval);
+            self.sample(now, rtt.saturating_sub(ack.detour).as_secs_f64() - stall, interval);
             self.rtt_sum += rtt.as_secs_f64();
             self.detour_sum += ack.detour.as_secs_f64();
             self.flight_sum += ack.in_flight as f64;
