@@ -45,6 +45,9 @@ impl Device {
         if tag.is_some() {
             let (now, announced) = (engine.clock.now(), engine.resources.cqs.announced);
             engine.lease.on_event(now, announced);
+            if engine.lease.take_overdue_pass(now) {
+                engine.poll();
+            }
             engine.state().idle_polls = 0;
             if engine.lease.is_earned(now) {
                 _ = EARNED.try_with(|earned| earned.set(Some(shared.downgrade())));
@@ -99,7 +102,7 @@ fn wait<'a>(
     for polls in 0.. {
         if look(&mut engine, has_slept) {
             let announced = engine.resources.cqs.announced;
-            engine.lease.start_round(announced);
+            engine.lease.start_round(start, announced);
             return Some(engine);
         }
         let now = engine.clock.now();

@@ -37,6 +37,8 @@ pub(crate) struct Lease {
     /// The posts to expect, at one for each event of the round, and those that wait for them.
     replies_left: u32,
     replies_held: u32,
+    /// When the holder last sent all that waited, and looked for packets.
+    last_pass: Instant,
     /// An event has been taken, and the empty poll that ends its handling has yet to come.
     is_in_event: bool,
 }
@@ -56,10 +58,9 @@ impl Lease {
         self.streak >= STREAK && self.continues_streak(now)
     }
 
-    /// How much longer the calling thread, which began to wait at `start`, may go on and keep the lease. That is less
-    /// than the shortest timeout of `epoll_wait`.
+    /// How much longer the calling thread, which began to wait at `start`, may go on and keep the lease.
     pub fn patience(&self, start: Instant, now: Instant) -> Option<Duration> {
-        let end = self.streak_ends.min(start + 2 * GAP);
+        let end = self.streak_ends.min(start + GAP);
         (self.is_earned(now) && now < end).then(|| end - now)
     }
 
@@ -80,7 +81,7 @@ impl Lease {
         // The progress thread may have brought a round, which is then worth the lease.
         if !self.is_held() {
             self.replies_left = 0;
-            self.start_round(announced);
+            self.start_round(now, announced);
             if self.replies_left > 0 && self.is_earned(now) {
                 self.renew(now);
             }
@@ -88,9 +89,9 @@ impl Lease {
     }
 
     /// The thread has come back for events, and the device has now `announced` so many events in all.
-    pub fn start_round(&mut self, announced: u32) {
+    pub fn start_round(&mut self, now: Instant, announced: u32) {
         let events = announced.wrapping_sub(std::mem::replace(&mut self.announced, announced));
-        self.replies_held = 0;
+        (self.replies_held, self.last_pass) = (0, now);
         if events > 0 {
             self.replies_left = if events >= ROUND { events } else { 0 };
         }
@@ -100,6 +101,15 @@ impl Lease {
     #[inline]
     pub fn is_in_round(&self) -> bool {
         self.replies_left > 0 && self.is_held() && self.taker == Some(this_thread())
+    }
+
+    /// Whether a long round has kept peers waiting for a term, so that the holder must now make a pass.
+    pub fn take_overdue_pass(&mut self, now: Instant) -> bool {
+        let is_overdue = self.is_in_round() && now > self.last_pass + TERM;
+        if is_overdue {
+            self.last_pass = now;
+        }
+        is_overdue
     }
 
     /// Counts a post, and says whether it is to wait for the next.
@@ -162,7 +172,7 @@ mod tests {
         let mut lease = Lease::default();
         (1..=STREAK + 1).for_each(|announced| lease.on_event(Instant::ZERO + GAP * announced, announced));
         lease.renew(Instant::ZERO + GAP * (STREAK + 1));
-        lease.start_round(STREAK + 1 + events);
+        lease.start_round(Instant::ZERO + GAP * (STREAK + 1), STREAK + 1 + events);
         lease
     }
 
@@ -181,6 +191,13 @@ mod tests {
         let mut lease = in_round(40);
         assert!(!std::thread::scope(|scope| scope.spawn(|| lease.holds_reply()).join().unwrap()));
         assert_eq!([lease.excuses_poll(), lease.excuses_poll()], [true, false]);
+    }
+
+    #[test]
+    fn a_slow_round_makes_a_pass_in_each_term() {
+        let (mut lease, start) = (in_round(40), Instant::ZERO + GAP * (STREAK + 1));
+        let passes = (1..=12).filter(|event| lease.take_overdue_pass(start + TERM * *event * 3 / 10));
+        assert_eq!(passes.collect::<Vec<_>>(), [4, 8, 12]);
     }
 
     #[test]
