@@ -45,6 +45,7 @@ impl Key {
 /// Why text is not a key file. No message quotes the text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "each message shows what its field is")]
+#[non_exhaustive]
 pub enum KeyError {
     #[error("it holds no key")]
     Empty,

@@ -11,6 +11,7 @@ use crate::Fingerprint;
 
 /// It reads as the end of "gave up on 10.0.0.7: ...".
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Mismatch {
     /// The ends have no key in common.
     WrongKey {

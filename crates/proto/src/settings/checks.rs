@@ -7,6 +7,7 @@ use super::keys::unknown;
 
 /// A kind of misuse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Check {
     /// A send buffer changed before its completion was polled.
     SendBuffer,

@@ -61,6 +61,7 @@ const RATES: [LinkRate; 10] = [
 
 /// Where in the GID table the interface's addresses are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum GidLayout {
     /// From index 0, IPv4 first.
     Addresses,

@@ -59,6 +59,7 @@ pub struct Transmit {
 
 /// A clear packet that was dropped, whose sender may deserve to hear why.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct ClearPacket {
     /// Its network headers.
     pub envelope: Envelope,
@@ -71,6 +72,7 @@ pub struct ClearPacket {
 /// What has been refused, and what has been agreed. Each packet that is refused counts once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the device's counters of the same names say what each is")]
+#[non_exhaustive]
 pub struct Counters {
     pub dropped_clear: u64,
     pub dropped_forged: u64,

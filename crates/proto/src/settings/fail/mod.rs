@@ -85,6 +85,7 @@ impl Action {
 
 /// The requests that a rule can be kept to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum RequestKind {
     /// Sends.
     Send,
@@ -202,6 +203,7 @@ impl fmt::Display for Rule {
 
 /// Failures on demand, written as rules with `;` between them.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Rules {
     /// In the order given.
     pub all: Vec<Rule>,
