@@ -13,13 +13,6 @@ use crate::shards::Affinity;
 use crate::shared::{Guard, Shared};
 use crate::{CompletionQueue, Error, EventKind, ProtectionDomain, SharedReceiveQueue, limits};
 
-/// With this many requests outstanding, a program is streaming, and a post can wait for others to share a batch.
-const STREAMING: usize = 4;
-/// A batch holds this many packets, or this much payload.
-const BATCH: (usize, usize) = (64, 56 << 10);
-/// A ring takes no system call, so its reader can start sooner.
-const RING_BATCH: (usize, usize) = (16, 16 << 10);
-
 /// A send queue and a receive queue, connected to a peer's or exchanging datagrams.
 ///
 /// Dropping it abandons its requests without completions.
@@ -330,31 +323,21 @@ impl SendBatch<'_> {
         };
         self.engine.post_send(self.key, request)?;
         let (qp, entry) = self.engine.endpoint.attached_mut(self.key);
-        let is_first = qp.send_backlog().1 == 1;
-        entry.deferred_bytes = if is_first { len } else { entry.deferred_bytes + len };
+        entry.posting.on_post(qp.send_backlog(), len);
         self.has_posted = true;
         Ok(())
     }
 }
 
 impl Drop for SendBatch<'_> {
-    /// An idle or a replying QP sends at once. A streaming one waits for a full batch or the next poll, since a system call for
-    /// each request would cap its rate; the progress thread sends if neither comes. A busy event loop's replies wait too.
     #[inline]
     fn drop(&mut self) {
         if !self.has_posted {
             return;
         }
-        let may_wait = !self.engine.is_awaited();
-        let is_held = self.engine.lease.holds_reply();
+        let program = (!self.engine.is_awaited(), self.engine.lease.holds_reply());
         let (qp, entry) = self.engine.endpoint.attached_mut(self.key);
-        let (packets, bytes) = if entry.attached.ring.is_some() { RING_BATCH } else { BATCH };
-        let (outstanding, unstarted) = qp.send_backlog();
-        let is_partial = !unstarted.is_multiple_of(packets) && entry.deferred_bytes < bytes;
-        let waits = is_partial && (is_held || may_wait && outstanding > STREAMING && entry.replies_left == 0);
-        entry.replies_left = entry.replies_left.saturating_sub(1);
-        if !waits {
-            entry.deferred_bytes = 0;
+        if !entry.posting.waits(qp.send_backlog(), entry.attached.ring.is_some(), program) {
             let now = self.engine.clock.now();
             if self.engine.lease.is_in_round() {
                 self.engine.lease.renew(now);

@@ -15,6 +15,7 @@ mod lease;
 mod lifecycle;
 mod management;
 mod multicast;
+mod posting;
 mod prediction;
 mod qps;
 mod queues;

@@ -8,6 +8,7 @@ use veroce_wire::Qpn;
 
 use super::host::Attachments;
 use super::ipv4_id::IdTrust;
+use super::posting::Posting;
 use super::queues::Reporter;
 use super::random;
 use crate::{Error, EventKind};
@@ -25,10 +26,7 @@ pub(crate) struct QpEntry {
     pub icrc_failures: u32,
     /// Why it entered the error state, with the remedy.
     pub failure: Option<String>,
-    /// The payload that has been posted since the QP was last offered the wire.
-    pub deferred_bytes: usize,
-    /// The posts that may still be replies to the peer's last request, and so go out at once.
-    pub replies_left: u8,
+    pub posting: Posting,
     /// The slot of the process whose ring may reach it.
     pub peer_slot: Option<u8>,
     /// While it has a ring, and so runs by adapted settings: those that it was given.
@@ -45,8 +43,7 @@ impl QpEntry {
             ids: IdTrust::default(),
             icrc_failures: 0,
             failure: None,
-            deferred_bytes: 0,
-            replies_left: 0,
+            posting: Posting::default(),
             peer_slot: None,
             wire_settings: None,
         }

@@ -9,9 +9,6 @@ use super::Engine;
 use super::prediction::Prediction;
 use crate::net::{Datagram, Timestamp};
 
-/// A reply may take a few requests, such as data and then a flag.
-const REPLIES: u8 = 3;
-
 /// What a pass over the rings and the sockets brought.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Arrivals {
@@ -200,7 +197,7 @@ impl Engine {
     #[inline]
     pub(super) fn on_taken(&mut self, key: QpId, kind: Kind) -> Kind {
         if kind.is_request() {
-            self.endpoint.attached_mut(key).1.replies_left = REPLIES;
+            self.endpoint.attached_mut(key).1.posting.on_request();
         }
         self.settle();
         kind
