@@ -143,6 +143,43 @@ def test_the_dissector_agrees_on_every_opcode(local, scapy, snap_length):
     assert len(records) - len(trimmed) == len(VEROCE) * (7 if snap_length > 80 else 4)
 
 
+def test_later_users_ports_are_decoded_and_other_programs_on_them_are_not(local, scapy):
+    rng = random.Random(3)
+
+    def frame(port, payload, source_port=64000):
+        made = udp(scapy, port) / payload
+        made["UDP"].sport = source_port
+        return made
+
+    def send(slot, extensions):
+        packet = made_up(rng, 4, extensions)
+        return packet[:4] + bytes([0, slot]) + packet[6:]
+
+    def sealed(slot):
+        return bytes([0xFE, 2, 0, 0, 1, slot]) + struct.pack(">H", 4794) + bytes(72)
+
+    # An answer leaves from the port that its request came from, which may be in the same range.
+    ours = [frame(61762, send(161, VEROCE)), frame(61948, send(254, VEROCE), 61800)]
+    ours += [frame(61762, sealed(161)), frame(61762, sealed(0)), frame(61949, send(254, ROCE))]
+    ours += [frame(61763, bytes.fromhex("6400ffff00000001") + bytes(272))]
+    others = [frame(61760, send(160, VEROCE)), frame(61950, send(255, VEROCE)), frame(61762, sealed(162))]
+    others += [frame(61762, send(162, VEROCE)), frame(61762, send(161, VEROCE), 40000)]
+    others += [frame(62000, send(161, VEROCE), 61762), frame(61762, b"veroce?1" + bytes(8))]
+    others += [frame(rng.randrange(61762, 61950), rng.randbytes(rng.randrange(60))) for _ in range(300)]
+    scapy.utils.wrpcap(str(local.directory / "guests.pcap"), ours + others)
+    protocols = ["veroce"] * 4 + ["rocev2"] * 2
+    assert [(it["frame"], it["protocol"]) for it in decode(local, "guests.pcap")] == [
+        *enumerate(protocols, 1)
+    ]
+
+    need_programs("tshark")
+    (local.directory / "veroce.lua").write_text(local.run("veroce", "dissector").stdout)
+    options = ["-X", "lua_script:veroce.lua", "-Y", "veroce or infiniband or _ws.lua.error"]
+    fields = ["-T", "fields", "-e", "frame.number", "-e", "veroce.opcode", "-e", "infiniband.bth.opcode"]
+    rows = local.run("tshark", "-n", "-r", "guests.pcap", *options, *fields).stdout.splitlines()
+    assert rows == ["1\t0x04\t", "2\t0x04\t", "3\t\t", "4\t\t", "5\t\t4", "6\t\t100"]
+
+
 @pytest.fixture
 def nak(local):
     return Path(shutil.copy(OURS / "rc-seq-nak.pcap", local.directory))

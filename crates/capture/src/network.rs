@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use etherparse::{IpNumber, UdpHeaderSlice};
 use veroce_wire::icrc::Icrc;
-use veroce_wire::{Envelope, Protocol};
+use veroce_wire::{Bth, Envelope, Opcode, Protocol, Qpn, Service, guest, sealed};
 
 use crate::ip::Ip;
 
@@ -36,7 +36,8 @@ impl<'a> Datagram<'a> {
             None => (Protocol::RoceV1, 0, &[][..], 0),
             Some(IpNumber::UDP) => {
                 let udp = UdpHeaderSlice::from_slice(ip.payload).ok()?;
-                let protocol = Protocol::from_udp_port(udp.destination_port())?;
+                let protocol = Protocol::from_udp_port(udp.destination_port())
+                    .or_else(|| guest_protocol(&udp, &ip.payload[UDP_LEN..]))?;
                 (protocol, udp.source_port(), &ip.payload[..UDP_LEN], udp.length().into())
             }
             Some(_) => return None,
@@ -71,6 +72,10 @@ impl<'a> Datagram<'a> {
         let (ip, udp) = headers.split_at_mut(self.ip.header.len());
         ip.copy_from_slice(self.ip.header);
         udp.copy_from_slice(self.udp);
+        // The ICRC covers the standard port, also on the way to a guest's.
+        if let Some(port) = self.envelope.protocol.udp_port() {
+            udp[2..4].copy_from_slice(&port.to_be_bytes());
+        }
         if self.ip.has_extensions {
             self.undo_extensions(ip);
         }
@@ -103,4 +108,23 @@ impl<'a> Datagram<'a> {
         }
         state(len - 4, UDP_LEN);
     }
+}
+
+/// The protocol of a datagram to a guest's port. Any program may use such a port, so the header must fit it too.
+/// The dissector has the same rule.
+fn guest_protocol(udp: &UdpHeaderSlice, bytes: &[u8]) -> Option<Protocol> {
+    let (slot, protocol) = guest::from_port(udp.destination_port())?;
+    let bth: &[u8; Bth::LEN] = bytes.first_chunk()?;
+    let fits = match sealed::Header::parse(protocol, bytes) {
+        Some(header) => [slot, sealed::ANY_SLOT].contains(&header.dest_slot),
+        None => {
+            let qp = Bth::peek_dest_qp(bth)?;
+            let is_cm = protocol == Protocol::RoceV2
+                && Opcode::new(bth[0], protocol) == Opcode::SEND_ONLY.in_service(Service::Ud)
+                && qp == Qpn::MANAGEMENT;
+            // The header's version, and the reserved bits before the QP number.
+            bth[1] & 0x0F == 0 && bth[4] & 0x3F == 0 && (qp.slot() == slot || is_cm)
+        }
+    };
+    (fits && udp.source_port() >= guest::FIRST_SOURCE_PORT).then_some(protocol)
 }

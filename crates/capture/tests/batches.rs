@@ -43,6 +43,18 @@ fn any_batch_splits_into_its_packets() {
 }
 
 #[test]
+fn a_batch_to_a_guests_port_has_the_standard_ports_icrcs() {
+    for (protocol, port) in [(Protocol::Veroce, 61762_u16), (Protocol::RoceV2, 61763)] {
+        let mut packets = [1, 2, 3].map(|psn| packet(Opcode::SEND_ONLY, psn, 100));
+        packets.iter_mut().for_each(|(header, _)| header.bth.dest_qp = Qpn::new(0xA1_0009));
+        let mut frame = batch(&envelope(protocol, 1), &packets);
+        frame[36..38].copy_from_slice(&port.to_be_bytes());
+        *frame.last_mut().unwrap() ^= 1;
+        assert_eq!(column(&decode(&whole(&[frame])), "icrc"), json!(["ok", "ok", "bad"]));
+    }
+}
+
+#[test]
 fn damage_is_blamed_on_the_packet_that_has_it() {
     let packets = [1, 2, 3].map(|psn| packet(Opcode::SEND_ONLY, psn, 100));
     for damaged in 0..3 {

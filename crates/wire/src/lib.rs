@@ -11,6 +11,7 @@ pub mod assumed;
 pub mod cm;
 mod envelope;
 mod extension;
+pub mod guest;
 mod header;
 pub mod icrc;
 mod opcode;

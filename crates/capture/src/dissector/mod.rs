@@ -1,6 +1,6 @@
 //! A Wireshark dissector for veRoCE, whose opcode table and constants are written from the codec's own.
 
-use veroce_wire::{Layout, Opcode, Protocol, Syndrome, VEROCE_PORT, assumed};
+use veroce_wire::{Layout, Opcode, Protocol, ROCEV2_PORT, Syndrome, VEROCE_PORT, assumed, guest};
 
 use crate::Marking;
 use crate::show::verdict;
@@ -18,10 +18,16 @@ pub fn dissector() -> String {
     let tables = format!(
         "local VERSION = {:?}\nlocal PORT = {VEROCE_PORT}\nlocal RETRANSMISSION_FLAG = {:#04x}\n\
          local TRIMMED_DSCP, SHORTEST_TRIMMED_LEN = {}, {SHORTEST_TRIMMED_LEN}\n\
+         local ROCEV2_PORT, GUEST_BASE_PORT, FIRST_SOURCE_PORT = {ROCEV2_PORT}, {}, {}\n\
+         local FIRST_GUEST_SLOT, LAST_GUEST_SLOT = {}, {}\n\
          local OPCODES = {{\n{opcodes}}}\nlocal NAKS = {{\n{syndromes}}}\n",
         env!("CARGO_PKG_VERSION"),
         assumed::RETRANSMISSION_FLAG,
         Marking::default().trimmed,
+        guest::BASE_PORT,
+        guest::FIRST_SOURCE_PORT,
+        guest::SLOTS.start(),
+        guest::SLOTS.end(),
     );
     include_str!("veroce.lua").replacen("-- The codec's tables go here.\n", &tables, 1)
 }

@@ -213,4 +213,32 @@ function veroce.dissector(tvb, pinfo, root)
     return tvb:len()
 end
 
-DissectorTable.get("udp.port"):add(PORT, veroce)
+local udp_ports = DissectorTable.get("udp.port")
+udp_ports:add(PORT, veroce)
+
+-- A later user's process has two ports of its own: for veRoCE, and the next for RoCEv2.
+local guest = Proto("veroce_guest", "RoCE to a later user's port")
+
+-- Any program may use such a port, so the header must fit it too. `veroce decode` has the same rule.
+local function fits(tvb, slot, standard_port)
+    if tvb:len() < BTH_LEN then return false end
+    local opcode, flags, _, _, congestion, top = tvb:raw(0, 6):byte(1, 6)
+    if tvb:len() >= SHORTEST and opcode == 0xFE and tvb(6, 2):uint() == standard_port then
+        return top == slot or top == 0
+    end
+    local is_cm = standard_port == ROCEV2_PORT and opcode == 0x64 and tvb(5, 3):uint() == 1
+    return flags % 0x10 == 0 and congestion % 0x40 == 0 and (top == slot or is_cm)
+end
+
+function guest.dissector(tvb, pinfo, root)
+    if pinfo.match_uint ~= pinfo.dst_port or pinfo.src_port < FIRST_SOURCE_PORT then return 0 end
+    local offset = pinfo.dst_port - GUEST_BASE_PORT
+    local standard_port = offset % 2 == 0 and PORT or ROCEV2_PORT
+    if not fits(tvb, math.floor(offset / 2), standard_port) then return 0 end
+    udp_ports:try(standard_port, tvb, pinfo, root)
+    return tvb:len()
+end
+
+for port = GUEST_BASE_PORT + 2 * FIRST_GUEST_SLOT, GUEST_BASE_PORT + 2 * LAST_GUEST_SLOT + 1 do
+    udp_ports:add(port, guest)
+end

@@ -6,29 +6,22 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 use std::os::fd::AsRawFd;
 
 use nix::sys::socket::{MsgFlags, sendto};
 use veroce_wire::Protocol;
+use veroce_wire::guest::BASE_PORT;
+pub(in crate::net) use veroce_wire::guest::{SLOTS, port};
 
 use super::socket_store::Listener;
 use crate::net::{Datagram, NetError, socket};
 
-/// Slot 255 is the top byte of the multicast QP number.
-pub(in crate::net) const SLOTS: RangeInclusive<u8> = super::slots::LAST_SLOT + 1..=254;
-/// Slot 0's, if it had one. The ports in use, 61762 to 61949, are above Linux's ephemeral ones.
-const BASE: u16 = 0xF000;
+const _: () = assert!(super::slots::LAST_SLOT < *SLOTS.start());
 
 /// A probe asks whether a guest's port can be reached, and its answer repeats its token.
 const PROBE: &[u8; 8] = b"veroce?1";
 const ANSWER: &[u8; 8] = b"veroce!1";
 pub(in crate::net) const PROBE_LEN: usize = 16;
-
-#[inline]
-pub(in crate::net) fn port(slot: u8, protocol: Protocol) -> u16 {
-    BASE + 2 * u16::from(slot) + u16::from(protocol != Protocol::Veroce)
-}
 
 /// A slot's two sockets on an address.
 pub(super) fn bind(slot: u8, address: IpAddr, link: u32) -> Result<Vec<Listener>, NetError> {
@@ -57,7 +50,7 @@ pub(in crate::net) fn answer(token: &[u8]) -> Vec<u8> {
 impl Listener {
     #[inline]
     pub(in crate::net) fn is_a_guests(&self) -> bool {
-        self.port >= BASE
+        self.port >= BASE_PORT
     }
 
     /// Answers a datagram that came to this socket, if it is a probe, and says whether it was.
