@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use veroce_proto::congestion::PathState;
+use veroce_proto::{Operation, Remote};
 
 use crate::lab::{Bucket, Lab, Workload};
 use crate::rig::{Side, ms, us};
@@ -297,6 +298,18 @@ fn a_long_path_fills_whenever_its_flow_starts() {
             0.9..
         );
     }
+}
+
+#[test]
+fn lost_read_requests_do_not_starve_a_long_lossy_path() {
+    let share = |seed| {
+        let mut lab = long_link(100, ms(100), 1.0, seed);
+        lab.network.loss = 0.3;
+        let reads =
+            Workload::Stream { operation: Operation::Read(Remote::default()), len: 1 << 20, depth: 10 };
+        lab.start(reads).measure(14 * SECOND).goodput() / 70.0
+    };
+    expect!("the mean of eight runs", (0..8).map(share).sum::<f64>() / 8.0, 0.82..);
 }
 
 #[test]

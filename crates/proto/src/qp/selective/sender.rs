@@ -3,7 +3,7 @@
 use veroce_wire::assumed::RECEIVE_WINDOW;
 use veroce_wire::{Header, Layout, Msn, Nak, Protocol, Psn, Syndrome};
 
-use super::scoreboard::Scoreboard;
+use super::scoreboard::{Scoreboard, Sent};
 use crate::peer::{Burst, Load, Peer, cost};
 use crate::qp::retry::Retry;
 use crate::qp::{Cx, Heard, Link, earliest};
@@ -13,6 +13,8 @@ use crate::{Failure, Host, Incoming, Instant, Place, Violation};
 const FIRST_TRICKLE: u32 = 4;
 /// A packet that has been resent this often goes twice each time. At 30% loss that adds 1% to what is sent.
 const RESENDS_BEFORE_DOUBLING: u8 = 3;
+/// The most requests in a flight that is sparse. Cards allow a QP this many Reads.
+const SPARSE_FLIGHT: u32 = 16;
 
 /// How one transmission of a packet differs from another.
 #[derive(Clone, Copy, Debug)]
@@ -148,6 +150,9 @@ impl Sender {
             {
                 let mut burst = cx.peer.open_for_probe(cx.now, cx.link);
                 self.send(cx, messages, &mut burst, (psn, sent.msn, sent.cost.into()), true)?;
+                if self.is_lone_request(&sent) {
+                    self.double(cx, messages, &mut burst, (psn, sent.msn, sent.cost.into()))?;
+                }
                 return Ok(cx.peer.close(cx.now, cx.link, &burst).then_some(burst.port));
             }
         }
@@ -165,18 +170,11 @@ impl Sender {
             if let Some((psn, sent)) = self.may_resend().then(|| self.scoreboard.take_lost(cx.now)).flatten()
             {
                 self.send(cx, messages, &mut burst, (psn, sent.msn, sent.cost.into()), true)?;
-                // On a long path, the few packets that are lost again and again hold up everything behind them.
-                let is_long = cx.peer.rtt.least > cx.link.settings.platform.min_rto.into();
+                // The few packets that are lost again and again hold up everything behind them.
                 let is_held_up = !(self.may_extend() && messages.has_next(cx.link));
-                if is_long && sent.resends >= if is_held_up { 1 } else { RESENDS_BEFORE_DOUBLING } {
-                    self.scoreboard.on_doubled(cx.now);
-                    burst.add_copy(sent.cost.into());
-                    messages.send(
-                        cx,
-                        sent.msn,
-                        psn,
-                        Stamp { port: burst.port, ack_request: false, retransmission: true },
-                    )?;
+                let resends = if is_held_up { 1 } else { RESENDS_BEFORE_DOUBLING };
+                if sent.resends >= resends || self.is_lone_request(&sent) {
+                    self.double(cx, messages, &mut burst, (psn, sent.msn, sent.cost.into()))?;
                 }
             } else if messages.middle_packets() > 1 && self.send_train(cx, messages, &mut burst)? {
                 continue;
@@ -209,6 +207,28 @@ impl Sender {
         let path = Some(burst.path()).filter(|_| !(self.is_left_out && position.is_probe));
         self.scoreboard.launch(cx, (psn, msn, cost), path, position);
         messages.send(cx, msn, psn, Stamp { port: burst.port, ack_request: position.asks, retransmission })
+    }
+
+    /// Whether a packet has no payload, and too few others about it to show its loss soon. A copy of it costs next to
+    /// nothing, and a Read request may stand for megabytes.
+    fn is_lone_request(&self, sent: &Sent) -> bool {
+        u32::from(sent.cost) == cost(0) && self.scoreboard.len() <= SPARSE_FLIGHT
+    }
+
+    /// Sends a second copy of the packet that has just left, if the path is long.
+    fn double(
+        &mut self,
+        cx: &mut Cx<'_, impl Host>,
+        messages: &mut impl Messages,
+        burst: &mut Burst,
+        (psn, msn, cost): (Psn, Msn, u32),
+    ) -> Result<(), Failure> {
+        if cx.peer.rtt.least <= cx.link.settings.platform.min_rto.into() {
+            return Ok(());
+        }
+        self.scoreboard.on_doubled(cx.now);
+        burst.add_copy(cost);
+        messages.send(cx, msn, psn, Stamp { port: burst.port, ack_request: false, retransmission: true })
     }
 
     /// Sends the next packets as a train, and says whether they could go so.
