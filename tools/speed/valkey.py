@@ -34,5 +34,10 @@ def rows() -> Iterator[Row]:
     for prefix, network, host, least in (("host-", ONE_HOST, "b", 1.0), ("", TWO_HOSTS, "a", 0.8)):
         on = On(network)
         for clients, label in ((1, "1 client"), (50, "50 clients")):
-            ours, tcp = on(sets, host, clients, "rdma", key="mmps"), on.peer(sets, host, clients, "tcp", key="mmps")
-            yield Row(f"{prefix}valkey-{clients}", f"Valkey's SET, {label}", ours, Target(least), ("TCP", tcp))
+            ours, tcp = (
+                on(sets, host, clients, "rdma", key="mmps"),
+                on.peer(sets, host, clients, "tcp", key="mmps"),
+            )
+            yield Row(
+                f"{prefix}valkey-{clients}", f"Valkey's SET, {label}", ours, Target(least), ("TCP", tcp)
+            )
