@@ -59,6 +59,8 @@ impl Shards {
     pub fn poll_companions(&self, shard: &Shared) {
         if self.are_several() {
             shard.driver.take_over();
+            // A program that polls the queues of each shard in turn needs no help in between.
+            shard.driver.idle_turns.store(EAGER_TURNS + 1, Relaxed);
             self.companions(shard).for_each(poll);
         }
     }
