@@ -40,6 +40,19 @@ fn a_thousand_qps_press_no_harder_than_one() {
 }
 
 #[test]
+fn two_dozen_processes_settle_below_the_top_of_a_small_buffer() {
+    let resent = |seed| {
+        let mut lab = Lab::routed(1, 500, seed);
+        lab.network.routes[0].set_queue(192 << 10);
+        let mut lab = (0..24).fold(lab, |lab, _| lab.start(Workload::WRITES));
+        lab.run_for(ms(2000));
+        lab.measure(ms(2000)).retransmitted_share()
+    };
+    let mean = (0..4).map(resent).sum::<f64>() / 4.0;
+    assert!(mean < 0.05, "{mean}");
+}
+
+#[test]
 fn qps_get_equal_bytes_whatever_their_messages() {
     for protocol in PROTOCOLS {
         let workloads =

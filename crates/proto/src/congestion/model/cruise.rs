@@ -4,7 +4,7 @@ use super::ceiling::Ceiling;
 use super::drain::{self, Cause};
 use super::policer::Policer;
 use super::step::{Step, seconds};
-use super::{Model, PROBE_GAIN, STARTUP_GAIN, TARGET_BAND};
+use super::{MIN_PACKETS, Model, PROBE_GAIN, STARTUP_GAIN, STEP_PACKETS, TARGET_BAND};
 use crate::Instant;
 
 /// The packets that it sends at a policer's rate for each one that finding it has cost.
@@ -13,12 +13,16 @@ const QUIET_PER_LOSS: f64 = 32.0;
 const MOST_FOR_DISCARDS: f64 = 0.2;
 /// What is cut beyond an overflow, to empty the queue. It is what a policer's bucket then has to lend.
 const HEADROOM: f64 = 0.05;
+/// A flow with less than the least window has under a quarter of a step's packets in flight, and so meets an overflow
+/// that much more seldom. It remembers the buffer's depth for as many times longer.
+const CROWD_MEMORY: f64 = STEP_PACKETS / MIN_PACKETS;
 
 impl Model {
     pub(super) fn end_cruise_step(&mut self, now: Instant) {
         let next = self.step.next(now);
         let (step, last) = (std::mem::replace(&mut self.step, next), self.last);
-        self.path.age(&last, step.busy);
+        let is_in_crowd = self.window < self.scale.least_window;
+        self.path.age(&last, if is_in_crowd { step.busy / CROWD_MEMORY } else { step.busy });
         let was_held = step.was_window_full || step.was_paced;
         if !was_held {
             self.policer = Policer::default();
