@@ -5,7 +5,7 @@
 
 use veroce_proto::{IncomingTrain, Instant, Mtu, Train};
 use veroce_wire::icrc::{self, Icrc};
-use veroce_wire::{Envelope, Header, Packet, Protocol, Template};
+use veroce_wire::{Envelope, Header, Opcode, Packet, Position, Protocol, Template};
 
 use super::ipv4_id::IdTrust;
 use super::{Arrivals, Engine};
@@ -74,6 +74,8 @@ impl Engine {
 
 #[inline]
 fn start_of_train(packet: &[u8]) -> Option<(Header, Mtu)> {
+    // The general path parses every other packet, so here its opcode is enough.
+    Opcode::new(*packet.first()?, Protocol::Veroce).filter(|opcode| opcode.position() == Position::Middle)?;
     let Packet { header, payload } = Packet::parse(Protocol::Veroce, packet).ok()?;
     Mtu::new(payload.len() as u32).filter(|_| Train::can_hold(&header)).map(|mtu| (header, mtu))
 }
