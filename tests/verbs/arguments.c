@@ -1,20 +1,90 @@
 /* What Linux's uverbs and libibverbs refuse, round up or clean up, whatever the card. */
 #include "harness.h"
 
-/* ib_uverbs_close destroys every object of the context. */
-CASE(a_closed_context_answers_no_peer) {
+#include <fcntl.h>
+#include <pthread.h>
+
+static int move_to(struct ibv_qp *qp, enum ibv_qp_state state) {
+    return ibv_modify_qp(qp, &(struct ibv_qp_attr){.qp_state = state}, IBV_QP_STATE);
+}
+
+static void make_impatient(struct end *end) {
+    EQUAL(move_to(end->qp, IBV_QPS_SQD), 0);
+    EQUAL(ibv_modify_qp(end->qp, &(struct ibv_qp_attr){.timeout = 10, .retry_cnt = 1}, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT), 0);
+    EQUAL(move_to(end->qp, IBV_QPS_RTS), 0);
+}
+
+static void write_byte(struct end *end) {
+    end->buffer[0] = 1;
+    struct ibv_sge sge = piece(end, 0, 1);
+    post(end, request(end, IBV_WR_RDMA_WRITE, &sge, 0));
+}
+
+static void is_silent_once_closed(enum ibv_qp_type type) {
     struct end a, b;
-    open_pair(&a, &b, (struct shape){0});
-    struct ibv_qp_attr impatient = {.qp_state = IBV_QPS_SQD, .timeout = 10, .retry_cnt = 1};
-    EQUAL(ibv_modify_qp(a.qp, &impatient, IBV_QP_STATE), 0);
-    EQUAL(ibv_modify_qp(a.qp, &impatient, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT), 0);
-    EQUAL(ibv_modify_qp(a.qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RTS}, IBV_QP_STATE), 0);
+    open_pair(&a, &b, (struct shape){.type = type});
+    make_impatient(&a);
     EQUAL(ibv_close_device(b.context), 0);
-    a.buffer[0] = 1;
-    struct ibv_sge sge = piece(&a, 0, 1);
-    post(&a, request(&a, IBV_WR_RDMA_WRITE, &sge, 0));
+    write_byte(&a);
     complete(&a, IBV_WC_RETRY_EXC_ERR);
     EQUAL(b.buffer[0], 0);
+}
+
+/* ib_uverbs_close destroys every object of the context. */
+CASE(a_closed_context_answers_no_peer) { is_silent_once_closed(IBV_QPT_RC); }
+CASE(nor_does_its_xrc_target) { is_silent_once_closed(IBV_QPT_XRC_SEND); }
+
+static void *destroy(void *qp) { return (void *)(intptr_t)ibv_destroy_qp(qp); }
+
+/* ibv_cmd_destroy_qp asks the kernel first, and waits afterwards. */
+CASE(a_qp_is_gone_while_its_destruction_waits_for_an_acknowledgment) {
+    struct end a, b;
+    open_pair(&a, &b, (struct shape){0});
+    make_impatient(&a);
+    struct ibv_qp_attr attr = {.qp_state = IBV_QPS_SQD, .en_sqd_async_notify = 1};
+    EQUAL(ibv_modify_qp(b.qp, &attr, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY), 0);
+    struct ibv_async_event event;
+    EQUAL(ibv_get_async_event(b.context, &event), 0);
+    pthread_t destroyer;
+    EQUAL(pthread_create(&destroyer, NULL, destroy, b.qp), 0);
+    /* The event keeps the handle alive. */
+    for (int tries = 0; !ibv_query_qp(b.qp, &attr, 0, &(struct ibv_qp_init_attr){0}) && attr.qp_state == IBV_QPS_SQD; tries++)
+        CHECK(tries < 30000), usleep(1000);
+    write_byte(&a);
+    complete(&a, IBV_WC_RETRY_EXC_ERR);
+    EQUAL(pthread_tryjoin_np(destroyer, NULL), EBUSY);
+    ibv_ack_async_event(&event);
+    void *outcome;
+    CHECK(!pthread_join(destroyer, &outcome) && !outcome && !b.buffer[0]);
+}
+
+/* libibverbs keeps these totals in the objects, and compares them with the kernel's only when it destroys one. */
+CASE(acknowledgments_are_totals_that_a_program_can_read) {
+    struct end a, b;
+    open_pair(&a, &b, (struct shape){.shared_receive = true});
+    ibv_ack_cq_events(a.cq, 1);
+    EQUAL(ibv_req_notify_cq(a.cq, 0), 0);
+    write_byte(&a);
+    EQUAL(ibv_get_cq_event(a.channel, &(struct ibv_cq *){0}, &(void *){0}), 0);
+    EQUAL(move_to(a.qp, IBV_QPS_ERR), 0);
+    await_event(a.context, IBV_EVENT_QP_LAST_WQE_REACHED);
+    CHECK(a.cq->comp_events_completed == 1 && a.cq->async_events_completed == 0 && a.qp->events_completed == 1);
+    struct ibv_cq *second = ibv_create_cq(a.context, 1, NULL, a.channel, 0);
+    EQUAL(a.channel->refcnt, 2);
+    CHECK(!ibv_destroy_cq(second) && a.channel->refcnt == 1);
+    close_end(&a);
+}
+
+/* ib_uverbs_release_uevent and ib_uverbs_release_ucq. */
+CASE(unread_events_go_with_their_object) {
+    struct end a, b;
+    open_pair(&a, &b, (struct shape){.shared_receive = true});
+    EQUAL(ibv_req_notify_cq(a.cq, 0), 0);
+    write_byte(&a);
+    CHECK(readable(a.channel->fd, 30000) && !move_to(a.qp, IBV_QPS_ERR) && readable(a.context->async_fd, 30000));
+    CHECK(!ibv_destroy_qp(a.qp) && !readable(a.context->async_fd, 0));
+    CHECK(!ibv_destroy_cq(a.cq) && !readable(a.channel->fd, 0));
+    CHECK(fcntl(a.channel->fd, F_GETFD) == FD_CLOEXEC && fcntl(a.context->async_fd, F_GETFD) == FD_CLOEXEC);
 }
 
 /* A handle is looked up in its own context alone. */
@@ -28,6 +98,24 @@ CASE(objects_of_two_contexts_do_not_mix) {
     for (size_t i = 0; i < COUNT(mixed); i++)
         REFUSED(ibv_create_qp(a.pd, &mixed[i]), EINVAL);
     CHECK(ibv_rereg_mr(a.mr, IBV_REREG_MR_CHANGE_PD, b.pd, NULL, 0, 0) && a.mr->pd == a.pd);
+    REFUSED(ibv_create_cq(a.context, 1, NULL, b.channel, 0), EBADF);
+
+    struct ibv_qp_init_attr_ex qp = {.send_cq = b.cq, .recv_cq = b.cq, .qp_type = IBV_QPT_RC, .pd = b.pd};
+    qp.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+    REFUSED(ibv_create_qp_ex(a.context, &qp), EINVAL);
+    struct ibv_srq_init_attr_ex srq = {.attr = {1, 1}, .comp_mask = IBV_SRQ_INIT_ATTR_PD, .pd = b.pd};
+    REFUSED(verbs_get_ctx(a.context)->create_srq_ex(a.context, &srq), EINVAL);
+    struct ibv_parent_domain_init_attr wrapped = {.pd = b.pd};
+    REFUSED(ibv_alloc_parent_domain(a.context, &wrapped), EINVAL);
+    struct ibv_cq_init_attr_ex cq = {.cqe = 1, .comp_mask = IBV_CQ_INIT_ATTR_MASK_PD};
+    CHECK(cq.parent_domain = ibv_alloc_parent_domain(b.context, &wrapped));
+    REFUSED(ibv_create_cq_ex(a.context, &cq), EINVAL);
+    struct ibv_dm *dm = ibv_alloc_dm(b.context, &(struct ibv_alloc_dm_attr){.length = 8});
+    REFUSED(ibv_reg_dm_mr(a.pd, dm, 0, 8, IBV_ACCESS_ZERO_BASED), EINVAL);
+    struct ibv_xrcd *xrcd = open_end((struct shape){.type = IBV_QPT_XRC_SEND}).xrcd;
+    REFUSED(create_xrc_srq(a.pd, xrcd, a.cq), EINVAL);
+    qp = (struct ibv_qp_init_attr_ex){.qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = xrcd};
+    REFUSED(ibv_create_qp_ex(a.context, &qp), EINVAL);
 }
 
 CASE(a_reregistration_is_checked_before_it_changes_anything) {
@@ -107,4 +195,83 @@ CASE(the_order_of_data_can_be_asked_as_capabilities) {
     EQUAL(ibv_query_qp_data_in_order(end.qp, IBV_WR_RDMA_WRITE, 0), 1);
     EQUAL(ibv_query_qp_data_in_order(end.qp, IBV_WR_RDMA_WRITE, RETURN_CAPS), WHOLE_MESSAGE_AND_128_BYTES);
     EQUAL(ibv_query_qp_data_in_order(end.qp, IBV_WR_RDMA_WRITE, 1 << 8), 0);
+}
+
+/* What means nothing is EINVAL. What a later release might give a meaning to is EOPNOTSUPP. */
+CASE(nonsense_is_told_from_what_is_not_supported) {
+    struct end end = open_end((struct shape){.type = IBV_QPT_XRC_SEND});
+    connect_to(&end, address_of(&end));
+    REFUSED(ibv_create_qp(end.pd, &(struct ibv_qp_init_attr){.send_cq = end.cq, .recv_cq = end.cq}), EINVAL);
+    struct ibv_srq_init_attr_ex srq = {NULL, {1, 1}, IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD, 9, end.pd};
+    REFUSED(ibv_create_srq_ex(end.context, &srq), EINVAL);
+    struct ibv_cq_init_attr_ex cq = {.cqe = 1, .comp_mask = IBV_CQ_INIT_ATTR_MASK_PD, .parent_domain = end.pd};
+    REFUSED(ibv_create_cq_ex(end.context, &cq), EINVAL);
+    EQUAL(ibv_modify_cq(end.cq, &(struct ibv_modify_cq_attr){0}), EINVAL);
+    EQUAL(ibv_modify_cq(end.cq, &(struct ibv_modify_cq_attr){1 << 1}), EINVAL);
+    EQUAL(ibv_modify_qp(end.qp, &(struct ibv_qp_attr){0}, IBV_QP_CAP), EINVAL);
+    EQUAL(ibv_modify_qp(end.qp, &(struct ibv_qp_attr){0}, IBV_QP_ALT_PATH), EINVAL);
+    EQUAL(ibv_post_send(end.qp, &(struct ibv_send_wr){.opcode = 99}, &(struct ibv_send_wr *){0}), EINVAL);
+    REFUSED(ibv_open_xrcd(end.context, &(struct ibv_xrcd_init_attr){1 << 8}), EOPNOTSUPP);
+    REFUSED(ibv_open_qp(end.context, &(struct ibv_qp_open_attr){1 << 8}), EOPNOTSUPP);
+    CHECK(ibv_query_pkey(end.context, 1, 1, &(uint16_t){0}) == -1 && errno == ENOENT);
+    CHECK(ibv_get_pkey_index(end.context, 2, 0xffff) == -1 && errno == ENOENT);
+}
+
+CASE(a_query_gives_back_the_vector_and_updates_the_state_only_if_asked) {
+    struct end end = open_end((struct shape){0});
+    struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT, .port_num = 1, .path_mtu = IBV_MTU_256, .dest_qp_num = end.qp->qp_num};
+    attr.ah_attr = (struct ibv_ah_attr){{address_of(&end).gid, .traffic_class = 96}, .sl = 3, .static_rate = IBV_RATE_10_GBPS, .is_global = 1, .port_num = 1};
+    EQUAL(ibv_modify_qp(end.qp, &attr, IBV_QP_STATE | IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS), 0);
+    attr.qp_state = IBV_QPS_RTR;
+    int path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
+    EQUAL(ibv_modify_qp(end.qp, &attr, IBV_QP_STATE | path | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER), 0);
+    struct ibv_qp_attr found;
+    struct ibv_qp_init_attr init;
+    EQUAL(ibv_query_qp(end.qp, &found, IBV_QP_AV, &init), 0);
+    CHECK(found.ah_attr.sl == 3 && found.ah_attr.static_rate == IBV_RATE_10_GBPS && found.ah_attr.grh.traffic_class == 96);
+    CHECK(!move_to(end.qp, IBV_QPS_RESET) && !ibv_query_qp(end.qp, &found, IBV_QP_AV, &init) && !found.ah_attr.is_global);
+
+    connect_to(&end, address_of(&end));
+    end.mr->lkey ^= 1;
+    write_byte(&end);
+    complete(&end, IBV_WC_LOC_PROT_ERR);
+    CHECK(!ibv_query_qp(end.qp, &found, IBV_QP_CAP, &init) && end.qp->state == IBV_QPS_RTS);
+    CHECK(!ibv_query_qp(end.qp, &found, IBV_QP_STATE, &init) && end.qp->state == IBV_QPS_ERR);
+}
+
+/* __qp_chk_state in rxe_qp.c. */
+CASE(a_send_queue_must_drain_before_it_resumes) {
+    struct end a, b;
+    open_pair(&a, &b, (struct shape){0});
+    struct ibv_sge sge = piece(&a, 0, 1);
+    post(&a, request(&a, IBV_WR_SEND, &sge, 0));
+    EQUAL(move_to(a.qp, IBV_QPS_SQD), 0);
+    EQUAL(move_to(a.qp, IBV_QPS_RTS), EINVAL);
+    post_receive(&b, 0, 1);
+    complete(&a, IBV_WC_SUCCESS);
+    EQUAL(move_to(a.qp, IBV_QPS_RTS), 0);
+}
+
+/* ib_uverbs_detach_mcast. */
+CASE(a_group_is_known_by_its_gid_and_its_lid) {
+    struct end end = open_end((struct shape){.type = IBV_QPT_UD});
+    union ibv_gid group = {.raw = {[10] = 0xff, 0xff, 239, 1, 1, 1}};
+    CHECK(!ibv_attach_mcast(end.qp, &group, 0xc001) && !ibv_attach_mcast(end.qp, &group, 0xc001));
+    EQUAL(ibv_detach_mcast(end.qp, &group, 0), EINVAL);
+    EQUAL(ibv_destroy_qp(end.qp), EBUSY);
+    EQUAL(ibv_detach_mcast(end.qp, &group, 0xc001), 0);
+    EQUAL(ibv_detach_mcast(end.qp, &group, 0xc001), EINVAL);
+    EQUAL(ibv_destroy_qp(end.qp), 0);
+}
+
+/* ibv_alloc_dm(3): max_dm_size is the total. */
+CASE(device_memory_runs_out) {
+    struct ibv_context *context = open_context();
+    struct ibv_device_attr_ex device;
+    EQUAL(ibv_query_device_ex(context, NULL, &device), 0);
+    struct ibv_alloc_dm_attr half = {.length = device.max_dm_size / 2};
+    struct ibv_dm *dm = ibv_alloc_dm(context, &half);
+    CHECK(dm && ibv_alloc_dm(context, &half));
+    REFUSED(ibv_alloc_dm(context, &(struct ibv_alloc_dm_attr){.length = 4}), ENOMEM);
+    CHECK(!ibv_free_dm(dm) && ibv_alloc_dm(context, &half));
 }

@@ -125,7 +125,7 @@ CASE(what_is_left_out_says_so) {
     REFUSED(ibv_create_flow(end.qp, &(struct ibv_flow_attr){0}), EOPNOTSUPP);
     REFUSED(ibv_reg_dmabuf_mr(end.pd, 0, 8, 0, 0, 0), EOPNOTSUPP);
     REFUSED(ibv_import_pd(end.context, end.pd->handle), EOPNOTSUPP);
-    EQUAL(ibv_modify_qp(end.qp, &(struct ibv_qp_attr){0}, IBV_QP_ALT_PATH), EOPNOTSUPP);
+    EQUAL(ibv_modify_qp(end.qp, &(struct ibv_qp_attr){0}, IBV_QP_RATE_LIMIT), EOPNOTSUPP);
     close_end(&end);
 }
 

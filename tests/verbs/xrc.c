@@ -24,7 +24,8 @@ CASE(a_file_names_an_xrc_domain_for_every_context) {
     struct end a = open_end(XRC), b = open_end(XRC);
     int fd = open("domain", O_RDONLY | O_CREAT, 0600), again = open("domain", O_RDONLY);
     REFUSED(open_domain(a.context, fd, 0), EAGAIN);
-    REFUSED(open_domain(a.context, -1, 0), EINVAL);
+    struct ibv_xrcd *nameless = open_domain(a.context, -1, 0);
+    CHECK(nameless && !ibv_close_xrcd(nameless));
     REFUSED(open_domain(a.context, 999, O_CREAT), EBADF);
     struct ibv_xrcd *made = open_domain(a.context, fd, O_CREAT | O_EXCL);
     close(fd);
@@ -66,8 +67,11 @@ CASE(a_target_lasts_while_any_handle_does_and_tells_each) {
 }
 
 CASE(an_xrc_request_gets_the_queue_and_the_protection_domain_that_it_names) {
-    struct end a, b, other = open_end((struct shape){0});
+    struct end a, b;
     open_pair(&a, &b, XRC);
+    struct end other = b;
+    CHECK((other.pd = ibv_alloc_pd(b.context)) && (other.cq = ibv_create_cq(b.context, DEPTH, NULL, NULL, 0)));
+    CHECK((other.buffer = calloc(1, BUFFER)) && (other.mr = ibv_reg_mr(other.pd, other.buffer, BUFFER, ALL_ACCESS)));
     CHECK(other.srq = create_xrc_srq(other.pd, b.xrcd, other.cq));
     post_receive(&b, 0, 8);
     post_receive(&other, 0, 8);
@@ -89,7 +93,8 @@ CASE(an_xrc_request_gets_the_queue_and_the_protection_domain_that_it_names) {
     a.peer.srq_number = usual.srq_number;
     move_word(&a, IBV_WR_RDMA_READ, IBV_WC_REM_ACCESS_ERR);
     EQUAL(ibv_close_xrcd(b.xrcd), EBUSY);
-    close_end(&other);
+    CHECK(!ibv_destroy_srq(other.srq) && !ibv_destroy_cq(other.cq) && !ibv_dereg_mr(other.mr) && !ibv_dealloc_pd(other.pd));
+    free(other.buffer);
     close_end(&a);
     close_end(&b);
 }

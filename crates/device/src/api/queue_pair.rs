@@ -190,6 +190,15 @@ impl QueuePair {
         self.lock().is_ok_and(|engine| engine.endpoint.qp(self.key).is_draining())
     }
 
+    /// How many handles there are on it. Only an XRC target can have several.
+    #[doc(hidden)]
+    pub fn handles(&self) -> usize {
+        self.lock().map_or(0, |engine| {
+            let entry = engine.endpoint.attached(self.key);
+            entry.openers.len() + usize::from(entry.has_creator)
+        })
+    }
+
     /// Its running totals.
     pub fn counters(&self) -> Counters {
         self.lock().map(|engine| *engine.endpoint.qp(self.key).counters()).unwrap_or_default()

@@ -4,6 +4,8 @@ use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use veroce_device::{Device, limits};
 
@@ -38,6 +40,8 @@ pub struct Context {
     pub device: Device,
     pub directory: Directory,
     pub address_handles: Users,
+    /// The bytes that are allocated.
+    pub device_memory: Arc<AtomicUsize>,
     pub qps: qp::LiveQps,
     guid: [u8; 8],
 }
@@ -117,6 +121,7 @@ pub unsafe extern "C" fn ibv_open_device(listed: *mut ibv_device) -> *mut ibv_co
             device,
             directory: Directory::default(),
             address_handles: Users::default(),
+            device_memory: Arc::default(),
             qps: qp::LiveQps::default(),
             guid: known.guid,
         };

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, UnsafeCell};
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use veroce_device::{CompletionQueue, Device, Notify};
@@ -12,7 +13,7 @@ use super::address::SL_OVER_IPV4;
 use super::allocator::{Allocation, Resource};
 use super::domain::Pd;
 use super::events::Channel;
-use super::object::{Entry, Identity, Users, object};
+use super::object::{Entry, Identity, Users, object, require_context};
 use crate::abi::*;
 use crate::calls::enter;
 use crate::errno::{Errno, Result, or_errno, or_null};
@@ -72,8 +73,17 @@ pub unsafe fn create(mut c: ibv_cq_ex, vector: u32, parent: Option<&Pd>) -> Resu
     if vector != 0 {
         return Err(invalid(VERB, format_args!("comp_vector is {vector}, and the device has only vector 0")));
     }
-    if channel.is_some_and(|channel| channel.c.context != c.base.context) {
-        return Err(invalid(VERB, "the completion channel belongs to another context"));
+    if channel.is_some() {
+        // SAFETY: the caller's promise.
+        let its = unsafe { (*c.base.channel).context };
+        // The kernel knows a channel by its descriptor.
+        require_context(VERB, "completion channel", its, c.base.context).map_err(|_| Errno(libc::EBADF))?;
+    }
+    if let Some(parent) = parent {
+        require_context(VERB, "parent_domain", parent.c.context, c.base.context)?;
+        if !parent.is_parent() {
+            return Err(invalid(VERB, "parent_domain must come from ibv_alloc_parent_domain"));
+        }
     }
     // Cards round the size up, and programs lean on that: perftest asks for one entry, and may leave one unpolled.
     const LEAST_ENTRIES: c_int = 15;
@@ -105,6 +115,7 @@ pub unsafe fn create(mut c: ibv_cq_ex, vector: u32, parent: Option<&Pd>) -> Resu
     .into_c();
     // SAFETY: it was made just now.
     unsafe { Cq::of(cq) }.entry.publish(cq);
+    channel.inspect(|channel| _ = channel.refcnt().fetch_add(1, Relaxed));
     Ok(cq)
 }
 
@@ -127,6 +138,8 @@ pub unsafe extern "C" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
         unsafe {
             Cq::named("ibv_destroy_cq", cq)?.users.require_none()?;
             Cq::of(cq).entry.withdraw();
+            let channel = (*cq).channel.cast::<Channel>().as_ref();
+            channel.inspect(|channel| _ = channel.refcnt().fetch_sub(1, Relaxed));
             Cq::free(cq);
         }
         Ok(())
@@ -139,11 +152,10 @@ pub unsafe extern "C" fn modify_cq(cq: *mut ibv_cq, attr: &ibv_modify_cq_attr) -
         // SAFETY: the verbs contract.
         let cq = unsafe { Cq::named(VERB, cq) }?;
         match attr.attr_mask {
-            0 => Ok(()),
             IBV_CQ_ATTR_MODERATE => {
                 cq.inner.moderate(attr.cq_count, Duration::from_micros(attr.cq_period.into())).during(VERB)
             }
-            _ => Err(Errno::UNSUPPORTED),
+            _ => Err(invalid(VERB, "attr_mask must be IBV_CQ_ATTR_MODERATE")),
         }
     })
 }

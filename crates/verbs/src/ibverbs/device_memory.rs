@@ -2,14 +2,20 @@
 
 use std::alloc::{self, Layout};
 use std::ffi::c_int;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use veroce_device::Error;
+
+use super::Context;
+use super::domain::Pd;
 use super::memory::register;
-use super::object::{Users, new_handle, object};
+use super::object::{Users, new_handle, object, require_context};
 use crate::abi::*;
 use crate::errno::{Errno, Result, or_errno, or_null};
-use crate::explain::invalid;
+use crate::explain::{During, invalid};
 
-/// The longest buffer.
+/// The most in all the buffers of one context.
 pub const MAX_BYTES: usize = 1 << 20;
 /// Copies are in whole words, as on the cards that programs are written for.
 const WORD: usize = 4;
@@ -22,8 +28,30 @@ pub struct Dm {
     start: *mut u8,
     layout: Layout,
     users: Users,
+    _share: Share,
 }
 object!(Dm starts with ibv_dm);
+
+/// Bytes that count toward a context's total until this is dropped.
+struct Share {
+    total: Arc<AtomicUsize>,
+    len: usize,
+}
+
+impl Share {
+    fn take(total: &Arc<AtomicUsize>, len: usize) -> Result<Self> {
+        let add = |used: usize| used.checked_add(len).filter(|sum| *sum <= MAX_BYTES);
+        let full = |_| Error::Exhausted { what: "bytes of device memory", most: MAX_BYTES as u32 };
+        total.fetch_update(Relaxed, Relaxed, add).map_err(full).during("ibv_alloc_dm")?;
+        Ok(Self { total: Arc::clone(total), len })
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.total.fetch_sub(self.len, Relaxed);
+    }
+}
 
 impl Dm {
     fn part(&self, verb: &str, offset: usize, len: usize) -> Result<*mut u8> {
@@ -49,7 +77,7 @@ impl Drop for Dm {
     }
 }
 
-pub extern "C" fn alloc_dm(context: *mut ibv_context, attr: &ibv_alloc_dm_attr) -> *mut ibv_dm {
+pub unsafe extern "C" fn alloc_dm(context: *mut ibv_context, attr: &ibv_alloc_dm_attr) -> *mut ibv_dm {
     or_null(|| {
         if attr.length > MAX_BYTES {
             let reason = format!("{} bytes were asked for, and the most is {MAX_BYTES}", attr.length);
@@ -60,6 +88,8 @@ pub extern "C" fn alloc_dm(context: *mut ibv_context, attr: &ibv_alloc_dm_attr) 
         }
         let alignment = 1 << attr.log_align_req.max(MIN_LOG_ALIGNMENT);
         let layout = Layout::from_size_align(attr.length, alignment).map_err(|_| Errno::INVALID)?;
+        // SAFETY: the verbs contract.
+        let _share = Share::take(&unsafe { Context::of(context) }.device_memory, attr.length)?;
         // SAFETY: its size is not zero.
         let start = Some(unsafe { alloc::alloc_zeroed(layout) }).filter(|start| !start.is_null());
         let c = ibv_dm {
@@ -69,7 +99,7 @@ pub extern "C" fn alloc_dm(context: *mut ibv_context, attr: &ibv_alloc_dm_attr) 
             comp_mask: 0,
             handle: new_handle(),
         };
-        Ok(Dm { c, start: start.ok_or(Errno::NO_MEMORY)?, layout, users: Users::default() }.into_c())
+        Ok(Dm { c, start: start.ok_or(Errno::NO_MEMORY)?, layout, users: Users::default(), _share }.into_c())
     })
 }
 
@@ -100,6 +130,8 @@ pub unsafe extern "C" fn reg_dm_mr(
         if flags & IBV_ACCESS_ZERO_BASED == 0 {
             return Err(invalid(VERB, "device memory needs IBV_ACCESS_ZERO_BASED"));
         }
+        // SAFETY: the verbs contract.
+        require_context(VERB, "dm", dm.c.context, unsafe { Pd::named(VERB, pd) }?.c.context)?;
         let start = dm.part(VERB, offset, len)?;
         // SAFETY: the verbs contract, and the buffer is not freed while it has a user.
         unsafe { register(pd, start.cast(), len, 0, flags, Some(dm.users.clone())) }

@@ -6,7 +6,7 @@ use veroce_device::ProtectionDomain;
 
 use super::Context;
 use super::allocator::{Allocation, Allocator, Resource};
-use super::object::{Identity, Users, new_handle, object};
+use super::object::{Identity, Users, new_handle, object, require_context};
 use crate::abi::*;
 use crate::calls::enter;
 use crate::errno::{Errno, Result, or_errno, or_null};
@@ -22,11 +22,15 @@ pub struct Pd {
     pub users: Users,
     identity: Identity,
     allocator: Option<Allocator>,
-    _wraps: Vec<Users>,
+    wraps: Vec<Users>,
 }
 object!(Pd starts with ibv_pd, identity);
 
 impl Pd {
+    pub fn is_parent(&self) -> bool {
+        !self.wraps.is_empty()
+    }
+
     /// A buffer from its custom allocator, if it has one and that gives one.
     pub fn allocate<T>(&self, verb: &str, resource: Resource) -> Result<Option<Allocation<T>>> {
         let domain = (std::ptr::from_ref(&self.c).cast_mut(), &self.users);
@@ -47,7 +51,7 @@ fn make(
     context: *mut ibv_context,
     inner: ProtectionDomain,
     allocator: Option<Allocator>,
-    _wraps: Vec<Users>,
+    wraps: Vec<Users>,
 ) -> *mut ibv_pd {
     let (handle, users) = (new_handle(), Users::default());
     Pd {
@@ -56,7 +60,7 @@ fn make(
         users,
         identity: Identity { context, handle },
         allocator,
-        _wraps,
+        wraps,
     }
     .into_c()
 }
@@ -90,6 +94,8 @@ pub unsafe extern "C" fn alloc_parent_domain(
             return Err(Errno::UNSUPPORTED);
         }
         let (pd, td) = (Pd::named(VERB, (*attr).pd)?, (*attr).td.cast::<Td>().as_ref());
+        require_context(VERB, "pd", pd.c.context, context)?;
+        td.map_or(Ok(()), |td| require_context(VERB, "td", td.c.context, context))?;
         let mut allocator = None;
         if has(IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS) {
             let (allocate, free) = (*attr)

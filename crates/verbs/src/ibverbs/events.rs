@@ -1,14 +1,16 @@
 //! Completion channels and asynchronous events.
 
+use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::with_exposed_provenance_mut;
+use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use veroce_device::{CompletionChannel, Device};
+use veroce_device::{CompletionChannel, Device, EventKind};
 
 use super::cq::Cq;
-use super::object::{Directory, Users, object};
+use super::object::{Directory, Entry, Users, object};
 use super::port::PORT;
 use super::srq::Srq;
 use super::{Context, Qp};
@@ -23,13 +25,21 @@ export!("IBVERBS_1.1": ibv_get_cq_event, ibv_ack_cq_events, ibv_get_async_event,
 
 #[repr(C)]
 pub struct Channel {
-    pub c: ibv_comp_channel,
+    c: UnsafeCell<ibv_comp_channel>,
     pub inner: CompletionChannel,
     pub users: Users,
     device: Device,
     directory: Directory,
 }
 object!(Channel starts with ibv_comp_channel);
+
+impl Channel {
+    /// The header's count of the queues that use it.
+    pub fn refcnt(&self) -> &AtomicI32 {
+        // SAFETY: the field is aligned, and we write it in no other way.
+        unsafe { AtomicI32::from_ptr(&raw mut (*self.c.get()).refcnt) }
+    }
+}
 
 pub unsafe extern "C" fn ibv_create_comp_channel(context: *mut ibv_context) -> *mut ibv_comp_channel {
     or_null(|| {
@@ -39,7 +49,7 @@ pub unsafe extern "C" fn ibv_create_comp_channel(context: *mut ibv_context) -> *
         // SAFETY: the verbs contract.
         let Context { device, directory, .. } = unsafe { Context::of(context) };
         Ok(Channel {
-            c,
+            c: c.into(),
             inner,
             users: Users::default(),
             device: device.clone(),
@@ -62,7 +72,7 @@ unsafe extern "C-unwind" fn ibv_get_cq_event(
     cq: *mut *mut ibv_cq,
     cq_context: *mut *mut c_void,
 ) -> c_int {
-    let found = wait_in("ibv_get_cq_event", channel.c.fd, || {
+    let found = wait_in("ibv_get_cq_event", channel.inner.as_fd().as_raw_fd(), || {
         std::iter::from_fn(|| channel.device.take_announcement(&channel.inner))
             .find_map(|tag| channel.directory.claim(tag))
     });
@@ -77,8 +87,19 @@ unsafe extern "C-unwind" fn ibv_get_cq_event(
     })
 }
 
-extern "C" fn ibv_ack_cq_events(cq: &Cq, events: u32) {
-    cq.entry.unacknowledged.acknowledge(events);
+/// Programs read the header's total to learn how many events they have yet to acknowledge.
+///
+/// # Safety
+/// `total` is a field in the header of the entry's object.
+unsafe fn acknowledge(entry: &Entry, total: *mut u32, events: u32) {
+    // SAFETY: the caller's promise, and we write the field in no other way. The object lives until the next line.
+    unsafe { AtomicU32::from_ptr(total) }.fetch_add(events, Relaxed);
+    entry.unacknowledged.acknowledge(events);
+}
+
+unsafe extern "C" fn ibv_ack_cq_events(cq: *mut ibv_cq, events: u32) {
+    // SAFETY: the verbs contract.
+    unsafe { acknowledge(&Cq::of(cq).entry, &raw mut (*cq).comp_events_completed, events) }
 }
 
 unsafe extern "C-unwind" fn ibv_get_async_event(
@@ -89,7 +110,11 @@ unsafe extern "C-unwind" fn ibv_get_async_event(
     let Context { device, directory, .. } = unsafe { Context::of(context) };
     let found = wait_in("ibv_get_async_event", device.as_fd().as_raw_fd(), || {
         std::iter::from_fn(|| device.next_event(Duration::ZERO)).find_map(|event| {
-            let element = if event.tag == 0 { PORT.into() } else { directory.claim(event.tag)? };
+            let element = match event.tag {
+                0 if event.kind == EventKind::DeviceRemoved => 0,
+                0 => PORT.into(),
+                tag => directory.claim(tag)?,
+            };
             Some(ibv_async_event { element, event_type: event.kind as u32 })
         })
     });
@@ -99,16 +124,18 @@ unsafe extern "C-unwind" fn ibv_get_async_event(
 
 unsafe extern "C" fn ibv_ack_async_event(event: &ibv_async_event) {
     let object = with_exposed_provenance_mut::<()>(event.element);
+    let (cq, qp, srq): (*mut ibv_cq, *mut ibv_qp, *mut ibv_srq) =
+        (object.cast(), object.cast(), object.cast());
     // SAFETY: the event's type says what kind of object it claimed.
-    let entry = unsafe {
-        match event.event_type {
-            IBV_EVENT_CQ_ERR => &Cq::of(object.cast()).entry,
+    unsafe {
+        let (entry, total) = match event.event_type {
+            IBV_EVENT_CQ_ERR => (&Cq::of(cq).entry, &raw mut (*cq).async_events_completed),
             IBV_EVENT_QP_FATAL..=IBV_EVENT_SQ_DRAINED | IBV_EVENT_QP_LAST_WQE_REACHED => {
-                &Qp::of(object.cast()).entry
+                (&Qp::of(qp).entry, &raw mut (*qp).events_completed)
             }
-            IBV_EVENT_SRQ_LIMIT_REACHED => &Srq::of(object.cast()).entry,
+            IBV_EVENT_SRQ_LIMIT_REACHED => (&Srq::of(srq).entry, &raw mut (*srq).events_completed),
             _ => return,
-        }
-    };
-    entry.unacknowledged.acknowledge(1);
+        };
+        acknowledge(entry, total, 1);
+    }
 }

@@ -31,7 +31,8 @@ names! {
         c"local access violation work queue error", c"communication established", c"send queue drained",
         c"path migrated", c"path migration request error", c"local catastrophic error", c"port active",
         c"port error", c"LID change", c"P_Key change", c"SM change", c"SRQ catastrophic error",
-        c"SRQ limit reached", c"last WQE reached", c"client reregistration", c"GID table change", c"WQ fatal";
+        c"SRQ limit reached", c"last WQE reached", c"client reregistration", c"GID table change", c"WQ fatal",
+        c"Device link speed change";
     ibv_wc_status_str:
         c"success", c"local length error", c"local QP operation error", c"local EE context operation error",
         c"local protection error", c"Work Request Flushed Error", c"memory management operation error",

@@ -119,7 +119,8 @@ pub fn new_handle() -> u32 {
 /// destroying the object waits for them, as it does in rdma-core.
 #[derive(Default)]
 pub struct Unacknowledged {
-    count: Mutex<u32>,
+    /// rdma-core compares totals, so an event may be acknowledged before it is taken.
+    count: Mutex<i64>,
     fell: Condvar,
     is_awaited: AtomicBool,
 }
@@ -127,7 +128,7 @@ pub struct Unacknowledged {
 impl Unacknowledged {
     pub fn acknowledge(&self, events: u32) {
         let mut count = lock(&self.count);
-        *count = count.saturating_sub(events);
+        *count = count.saturating_sub(events.into());
         // A notification is a system call.
         if self.is_awaited.load(Relaxed) {
             self.fell.notify_all();
@@ -174,7 +175,7 @@ impl Entry {
         let events = &self.unacknowledged;
         events.is_awaited.store(true, Relaxed);
         if !crate::check::wait_for_acknowledgments(address, (&events.fell, lock(&events.count)), |count| {
-            (*count).into()
+            (*count).try_into().unwrap_or(0)
         }) {
             // The program may yet acknowledge them.
             std::mem::forget(Arc::clone(events));

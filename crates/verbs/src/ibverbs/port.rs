@@ -184,7 +184,7 @@ unsafe extern "C" fn _ibv_query_gid_table(
 ) -> isize {
     // SAFETY: the verbs contract.
     let (entries, _) = unsafe { Context::of(context) }.gids();
-    if flags != 0 || entries.len() > room {
+    if flags != 0 || room == 0 || entries.len() > room {
         return -(Errno::INVALID.set() as isize);
     }
     for (index, entry) in entries.iter().enumerate() {
@@ -196,7 +196,10 @@ unsafe extern "C" fn _ibv_query_gid_table(
 
 unsafe extern "C" fn ibv_query_pkey(_: *mut ibv_context, port: u8, index: c_int, out: *mut u16) -> c_int {
     or_minus_one(|| {
-        check(port).and(if index == 0 { Ok(()) } else { Err(Errno::INVALID) })?;
+        // rdma-core reads it from a file in sysfs.
+        if (port, index) != (PORT, 0) {
+            return Err(Errno(libc::ENOENT));
+        }
         // SAFETY: the verbs contract.
         unsafe { out.write(DEFAULT_PKEY.to_be()) };
         Ok(())
@@ -205,6 +208,6 @@ unsafe extern "C" fn ibv_query_pkey(_: *mut ibv_context, port: u8, index: c_int,
 
 extern "C" fn ibv_get_pkey_index(_: *mut ibv_context, port: u8, pkey: u16) -> c_int {
     or_minus_one(|| {
-        check(port).and(if u16::from_be(pkey) == DEFAULT_PKEY { Ok(()) } else { Err(Errno(libc::ENOENT)) })
+        if (port, u16::from_be(pkey)) == (PORT, DEFAULT_PKEY) { Ok(()) } else { Err(Errno(libc::ENOENT)) }
     })
 }

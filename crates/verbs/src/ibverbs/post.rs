@@ -95,9 +95,18 @@ unsafe fn operation_of(wr: *const ibv_send_wr) -> Result<Operation> {
             IBV_WR_BIND_MW => {
                 return Err(invalid(VERB, "it binds windows of type 2; type 1 takes ibv_bind_mw"));
             }
-            _ => return Err(Errno::UNSUPPORTED),
+            other => return Err(refusal_of(other)),
         })
     }
+}
+
+/// Verbs has opcodes up to Atomic Write's, and we leave some out.
+#[cold]
+fn refusal_of(opcode: u32) -> Errno {
+    if opcode <= IBV_WR_ATOMIC_WRITE {
+        return Errno::UNSUPPORTED;
+    }
+    invalid(VERB, format_args!("{opcode} is not an opcode"))
 }
 
 #[inline]

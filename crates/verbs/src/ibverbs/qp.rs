@@ -1,12 +1,12 @@
 //! Creates and destroys queue pairs, and attaches them to multicast groups.
 
 use std::cell::UnsafeCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex};
 
 use veroce_device::QueuePair;
-use veroce_proto::{QpAttributes, QpSpec, QpState};
+use veroce_proto::{QpAttributes, QpSpec, QpState, Route};
 use veroce_wire::{Qpn, Service};
 
 use super::Context;
@@ -37,8 +37,10 @@ pub struct Qp {
     pub entry: Entry,
     /// The requests since `ibv_wr_start`. The header's mutex guards them.
     pub staged: UnsafeCell<Staged>,
-    /// The multicast groups that the program has attached it to.
-    groups: Mutex<BTreeSet<[u8; 16]>>,
+    /// The multicast groups that the program has attached it to. Linux knows each by its GID and its LID, even on RoCE.
+    groups: Mutex<BTreeSet<([u8; 16], u16)>>,
+    /// The last address vector that the program gave, which says more than the route that it stands for.
+    pub vector: Mutex<Option<(Route, ibv_ah_attr)>>,
     /// From a custom allocator: where inline data in several pieces is joined. The device's lock guards it.
     pub inline_buffer: Option<Allocation<InlineBuffer>>,
     /// Its context's.
@@ -55,26 +57,30 @@ pub struct LiveQps(Arc<Mutex<BTreeSet<usize>>>);
 impl LiveQps {
     /// The kernel destroys the QPs of a context that closes, so no peer reaches the program's memory after that.
     pub fn stop_all(&self) {
+        let mut handles = BTreeMap::<u32, usize>::new();
         for &address in lock(&self.0).iter() {
             // SAFETY: a QP leaves the set before it is freed.
-            unsafe { Qp::of(std::ptr::with_exposed_provenance_mut(address)) }.stop();
+            let qp = unsafe { Qp::of(std::ptr::with_exposed_provenance_mut(address)) };
+            qp.stop(*handles.entry(qp.inner.qpn().get()).and_modify(|count| *count += 1).or_insert(1));
         }
     }
 }
 
 impl Qp {
-    /// As on cards, this takes its completions out of its queues. In a forked child it does nothing.
-    fn stop(&self) {
-        // An XRC target has no queues, and may have other handles.
-        if !self.inner.spec().is_xrc_target() {
+    /// Resets it, unless it is an XRC target with more handles than are `closing`. As on cards, this takes its completions
+    /// out of its queues. In a forked child it does nothing.
+    fn stop(&self, closing: usize) {
+        if !self.inner.spec().is_xrc_target() || self.inner.handles() == closing {
             _ = self.inner.modify(&QpAttributes::to(QpState::Reset));
         }
     }
 
-    /// Brings the header's `state` up to date.
-    pub fn refresh_state(&self) {
-        // SAFETY: as in rdma-core, a program that reads the field does not modify the QP meanwhile.
-        unsafe { (*self.c.get()).qp_base.state = self.inner.state() as u32 };
+    /// Brings the header's `state` up to date, which rdma-core does only in a call whose mask has the state.
+    pub fn refresh_state(&self, mask: u32) {
+        if mask & IBV_QP_STATE != 0 {
+            // SAFETY: as in rdma-core, a program that reads the field does not modify the QP meanwhile.
+            unsafe { (*self.c.get()).qp_base.state = self.inner.state() as u32 };
+        }
     }
 }
 
@@ -96,7 +102,8 @@ fn spec_of(init: &ibv_qp_init_attr) -> Result<QpSpec> {
         IBV_QPT_UC => Service::Uc,
         IBV_QPT_UD => Service::Ud,
         IBV_QPT_XRC_SEND => Service::Xrc,
-        _ => return Err(Errno::UNSUPPORTED),
+        IBV_QPT_RAW_PACKET | IBV_QPT_DRIVER => return Err(Errno::UNSUPPORTED),
+        other => return Err(invalid(VERB, format_args!("{other} is not a qp_type"))),
     });
     (spec.send_depth, spec.receive_depth) = (init.cap.max_send_wr, init.cap.max_recv_wr);
     // A card's queue has room for one entry in each request, even if none was asked for.
@@ -199,6 +206,7 @@ unsafe fn give_out(
         entry,
         staged: UnsafeCell::default(),
         groups: Mutex::default(),
+        vector: Mutex::default(),
         siblings: qps.clone(),
         inline_buffer,
         _uses,
@@ -221,7 +229,7 @@ unsafe fn xrc_target(
     qp_context: *mut c_void,
 ) -> Result<*mut ibv_qp> {
     // SAFETY: the caller's promise.
-    let (device, xrcd) = unsafe { (&Context::of(context).device, Xrcd::given(verb, xrcd)?) };
+    let (device, xrcd) = unsafe { (&Context::of(context).device, Xrcd::given(verb, xrcd, context)?) };
     let inner = match number {
         Some(number) => device.open_xrc_target(xrcd.domain(), number),
         None => device.xrc_target(xrcd.domain()),
@@ -243,6 +251,9 @@ pub unsafe extern "C" fn open_qp(context: *mut ibv_context, attr: &ibv_qp_open_a
     const NEEDED: u32 = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
     or_null(|| {
         let mask = attr.comp_mask;
+        if mask & !(NEEDED | IBV_QP_OPEN_ATTR_CONTEXT) != 0 {
+            return Err(Errno::UNSUPPORTED);
+        }
         if mask & !IBV_QP_OPEN_ATTR_CONTEXT != NEEDED
             || attr.qp_type != IBV_QPT_XRC_RECV
             || attr.qp_num >> 24 != 0
@@ -286,6 +297,9 @@ pub unsafe extern "C" fn create_qp_ex(
             return target.inspect(|_| (*init).cap = ibv_qp_cap::default());
         }
         let pd = if has(IBV_QP_INIT_ATTR_PD) { (*init).pd } else { std::ptr::null_mut() };
+        if !pd.is_null() {
+            require_context(VERB, "pd", Pd::named(VERB, pd)?.c.context, context)?;
+        }
         create(pd, init.cast(), has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then(|| (*init).send_ops_flags))
     })
 }
@@ -299,25 +313,40 @@ pub unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
                 invalid("ibv_destroy_qp", "the QP is attached to a multicast group\nhelp: detach it first");
                 return Err(Errno::BUSY);
             }
-            Qp::of(qp).entry.withdraw();
             lock(&Qp::of(qp).siblings.0).remove(&qp.addr());
-            Qp::of(qp).stop();
+            // The kernel has destroyed the QP before rdma-core waits for its events to be acknowledged.
+            Qp::of(qp).stop(1);
+            Qp::of(qp).entry.withdraw();
             Qp::free(qp);
         }
         Ok(())
     })
 }
 
-extern "C" fn ibv_attach_mcast(qp: &Qp, gid: &[u8; 16], _lid: u16) -> c_int {
+unsafe extern "C" fn ibv_attach_mcast(qp: *mut ibv_qp, gid: &[u8; 16], lid: u16) -> c_int {
+    const VERB: &str = "ibv_attach_mcast";
     or_errno(|| {
-        enter("ibv_attach_mcast")?;
-        qp.inner.attach((*gid).into()).during("ibv_attach_mcast").map(|()| _ = lock(&qp.groups).insert(*gid))
+        enter(VERB)?;
+        // SAFETY: the verbs contract.
+        let qp = unsafe { Qp::named(VERB, qp) }?;
+        let mut groups = lock(&qp.groups);
+        qp.inner.attach((*gid).into()).during(VERB).map(|()| _ = groups.insert((*gid, lid)))
     })
 }
 
-extern "C" fn ibv_detach_mcast(qp: &Qp, gid: &[u8; 16], _lid: u16) -> c_int {
+unsafe extern "C" fn ibv_detach_mcast(qp: *mut ibv_qp, gid: &[u8; 16], lid: u16) -> c_int {
+    const VERB: &str = "ibv_detach_mcast";
     or_errno(|| {
-        enter("ibv_detach_mcast")?;
-        qp.inner.detach((*gid).into()).during("ibv_detach_mcast").map(|()| _ = lock(&qp.groups).remove(gid))
+        enter(VERB)?;
+        // SAFETY: the verbs contract.
+        let qp = unsafe { Qp::named(VERB, qp) }?;
+        let mut groups = lock(&qp.groups);
+        let was_attached = groups.remove(&(*gid, lid));
+        match groups.range((*gid, 0)..=(*gid, u16::MAX)).next() {
+            // librdmacm may have attached it.
+            None => qp.inner.detach((*gid).into()).during(VERB),
+            Some(_) if was_attached => Ok(()),
+            Some((_, other)) => Err(invalid(VERB, format_args!("the QP was attached with lid {other:#x}"))),
+        }
     })
 }

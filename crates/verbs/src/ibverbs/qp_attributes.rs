@@ -7,7 +7,8 @@ use veroce_proto::{Access, Mtu, Ordering, QpAttributes, QpState};
 use veroce_wire::{Psn, Qpn, Service};
 
 use super::Qp;
-use super::address::{route_of, vector_of};
+use super::address::{HOP_LIMIT, route_of, vector_of};
+use super::object::lock;
 use crate::abi::*;
 use crate::calls::enter;
 use crate::errno::{Errno, Result, or_errno};
@@ -41,10 +42,11 @@ fn mtu_of(code: u32) -> Result<Mtu> {
 fn changes_of(device: &Device, attr: &ibv_qp_attr, mask: u32) -> Result<QpAttributes> {
     let has = |bits: u32| mask & bits != 0;
     let beyond_the_last = !(2 * IBV_QP_DEST_QPN - 1);
-    if has(IBV_QP_ALT_PATH | IBV_QP_CAP | beyond_the_last)
-        || has(IBV_QP_PATH_MIG_STATE) && attr.path_mig_state != MIGRATED
-    {
+    if has(beyond_the_last) || has(IBV_QP_PATH_MIG_STATE) && attr.path_mig_state != MIGRATED {
         return Err(Errno::UNSUPPORTED);
+    }
+    if has(IBV_QP_ALT_PATH | IBV_QP_CAP) {
+        return Err(invalid(VERB, "Linux takes neither IBV_QP_ALT_PATH nor IBV_QP_CAP for a RoCE QP"));
     }
     let mut to = QpAttributes::default();
     to.state = has(IBV_QP_STATE).then(|| state_of(attr.qp_state)).transpose()?;
@@ -125,8 +127,18 @@ pub unsafe extern "C" fn ibv_modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, 
                 format_args!("cur_qp_state is wrong: the QP is in {}", qp.inner.state()),
             ));
         }
+        if matches!(changes.state, Some(QpState::ReadyToSend | QpState::Draining)) && qp.inner.is_draining() {
+            let help = "wait for IBV_EVENT_SQ_DRAINED, or until ibv_query_qp gives no sq_draining";
+            return Err(invalid(VERB, format_args!("the send queue is still draining\nhelp: {help}")));
+        }
         qp.inner.modify(&changes).during(VERB)?;
-        qp.refresh_state();
+        if let Some(route) = changes.route {
+            // Linux keeps no LID for RoCE, and takes the hop limit from the routing table.
+            let grh = ibv_global_route { hop_limit: HOP_LIMIT, ..attr.ah_attr.grh };
+            let vector = ibv_ah_attr { grh, dlid: 0, src_path_bits: 0, is_global: 1, ..attr.ah_attr };
+            *lock(&qp.vector) = Some((route, vector));
+        }
+        qp.refresh_state(mask);
         Ok(())
     })
 }
@@ -134,7 +146,7 @@ pub unsafe extern "C" fn ibv_modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, 
 unsafe extern "C" fn ibv_query_qp(
     qp: *mut ibv_qp,
     attr: *mut ibv_qp_attr,
-    _mask: c_int,
+    mask: c_int,
     init: *mut ibv_qp_init_attr,
 ) -> c_int {
     or_errno(|| {
@@ -142,11 +154,14 @@ unsafe extern "C" fn ibv_query_qp(
         // SAFETY: the verbs contract.
         let qp = unsafe { Qp::named("ibv_query_qp", qp) }?;
         let (cap, sq_draining) = (qp.inner.spec().into(), qp.inner.is_draining().into());
-        let found = ibv_qp_attr::from_attributes(qp.inner.domain().device(), &qp.inner.attributes());
-        qp.refresh_state();
+        let attributes = qp.inner.attributes();
+        let found = ibv_qp_attr::from_attributes(qp.inner.domain().device(), &attributes);
+        let given = lock(&qp.vector).filter(|(route, _)| Some(*route) == attributes.route);
+        let ah_attr = given.map_or(found.ah_attr, |(_, vector)| vector);
+        qp.refresh_state(mask as u32);
         // SAFETY: the verbs contract.
         unsafe {
-            attr.write(ibv_qp_attr { cap, sq_draining, ..found });
+            attr.write(ibv_qp_attr { cap, sq_draining, ah_attr, ..found });
             let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = (*qp.c.get()).qp_base;
             let sq_sig_all = qp.inner.spec().signal_all.into();
             init.write(ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all });

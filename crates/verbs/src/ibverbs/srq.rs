@@ -73,7 +73,10 @@ unsafe extern "C" fn ibv_create_srq(pd: *mut ibv_pd, init: *mut ibv_srq_init_att
     or_null(|| unsafe { create(pd, *init, None).inspect(|&srq| (*init).attr.max_sge = Srq::of(srq).max_sge) })
 }
 
-pub unsafe extern "C" fn create_srq_ex(_: *mut ibv_context, init: *mut ibv_srq_init_attr_ex) -> *mut ibv_srq {
+pub unsafe extern "C" fn create_srq_ex(
+    context: *mut ibv_context,
+    init: *mut ibv_srq_init_attr_ex,
+) -> *mut ibv_srq {
     const FOR_XRC: u32 = IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
     // SAFETY: the verbs contract. An older program's structure ends where its `comp_mask` says.
     or_null(|| unsafe {
@@ -89,10 +92,16 @@ pub unsafe extern "C" fn create_srq_ex(_: *mut ibv_context, init: *mut ibv_srq_i
                     "an XRC SRQ needs an xrcd and a cq, and their bits in comp_mask",
                 ));
             }
-            IBV_SRQT_XRC => Some((Xrcd::given(CREATE, (*init).xrcd)?, Cq::named(CREATE, (*init).cq)?)),
-            _ => return Err(Errno::UNSUPPORTED),
+            IBV_SRQT_XRC => {
+                Some((Xrcd::given(CREATE, (*init).xrcd, context)?, Cq::named(CREATE, (*init).cq)?))
+            }
+            IBV_SRQT_TM => return Err(Errno::UNSUPPORTED),
+            other => return Err(invalid(CREATE, format_args!("{other} is not an srq_type"))),
         };
         let pd = if mask & IBV_SRQ_INIT_ATTR_PD == 0 { std::ptr::null_mut() } else { (*init).pd };
+        if !pd.is_null() {
+            require_context(CREATE, "pd", Pd::named(CREATE, pd)?.c.context, context)?;
+        }
         create(pd, ibv_srq_init_attr { srq_context: (*init).srq_context, attr: (*init).attr }, xrc)
             .inspect(|&srq| (*init).attr.max_sge = Srq::of(srq).max_sge)
     })

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 use veroce_device::{Device, XrcDomain};
 
 use super::Context;
-use super::object::{Users, lock, object};
+use super::object::{Users, lock, object, require_context};
 use crate::abi::*;
 use crate::errno::{Errno, Result, or_errno, or_null};
 use crate::explain::{During, invalid};
@@ -36,14 +36,15 @@ pub struct Xrcd {
 object!(Xrcd starts with ibv_xrcd);
 
 impl Xrcd {
-    /// The domain in a structure of attributes, which must have one.
+    /// The domain in a structure of attributes, which must have one of this context.
     ///
     /// # Safety
     /// `xrcd` is ours or null.
-    pub unsafe fn given<'a>(verb: &str, xrcd: *mut ibv_xrcd) -> Result<&'a Self> {
+    pub unsafe fn given<'a>(verb: &str, xrcd: *mut ibv_xrcd, context: *mut ibv_context) -> Result<&'a Self> {
         // SAFETY: the caller's promise.
-        unsafe { xrcd.cast::<Self>().as_ref() }
-            .ok_or_else(|| invalid(verb, "it needs an xrcd, and its bit in comp_mask"))
+        let xrcd = unsafe { xrcd.cast::<Self>().as_ref() };
+        let xrcd = xrcd.ok_or_else(|| invalid(verb, "it needs an xrcd, and its bit in comp_mask"))?;
+        require_context(verb, "xrcd", xrcd.c.context, context).map(|()| xrcd)
     }
 
     pub fn domain(&self) -> &XrcDomain {
@@ -54,9 +55,6 @@ impl Xrcd {
 fn open(device: &Device, fd: c_int, flags: c_int) -> Result<Arc<Named>> {
     let create = |_file| Ok(Arc::new(Named { domain: device.xrc_domain().during(VERB)?, _file }));
     let file = match fd {
-        -1 if flags & libc::O_CREAT == 0 => {
-            return Err(invalid(VERB, "with no file, oflags must have O_CREAT"));
-        }
         -1 => return create(None),
         ..0 => return Err(Errno(libc::EBADF)),
         // SAFETY: it is only duplicated, which fails if it is not open.
@@ -84,7 +82,11 @@ fn open(device: &Device, fd: c_int, flags: c_int) -> Result<Arc<Named>> {
 
 pub unsafe extern "C" fn open_xrcd(context: *mut ibv_context, attr: &ibv_xrcd_init_attr) -> *mut ibv_xrcd {
     or_null(|| {
-        if attr.comp_mask != IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS {
+        const NEEDED: u32 = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
+        if attr.comp_mask & !NEEDED != 0 {
+            return Err(Errno::UNSUPPORTED);
+        }
+        if attr.comp_mask != NEEDED {
             return Err(invalid(VERB, "comp_mask must be IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS"));
         }
         // SAFETY: the verbs contract.
