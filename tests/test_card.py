@@ -32,6 +32,14 @@ def test_memory_that_goes_away_on_rocev2(host, veroce):
     host.run("veroce", "run", "--protocol", "rocev2", "--", build(veroce, "own_fault_handler"), timeout=30)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("datapath", ["udp", "packet"])
+def test_a_stopped_peer_with_a_key(host, veroce, datapath):
+    host.run("veroce", "keygen", "key", root=True)
+    options = ("--key-file", "key", "--datapath", datapath)
+    host.run("veroce", "run", *options, "--", build(veroce, "stopped_peer"), root=True, timeout=30)
+
+
 @pytest.mark.parametrize("case", ["quick_events", "stopped_peer", "unmapped_region", "peer_ends"])
 def test_case_over_udp(host, veroce, case):
     host.run("veroce", "run", "--shared-memory", "off", "--", build(veroce, case), root=True, timeout=30)

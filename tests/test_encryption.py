@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import json
+import os
 import shutil
 import signal
 import socket
@@ -14,13 +15,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from stand_in import eventually, stand_ins
 from support import REPOSITORY, need, need_programs
 from support.placements import Placement
 
 SOURCES = REPOSITORY / "tests/encryption"
 KEY = ("--key-file", "cluster.key")
 ROCEV2_PORT, PATH = 4791, 0xFA01
-DATA, INITIATION = 1, 2
+DATA, INITIATION, STOPPED = 1, 2, 11
 PINGPONG = ("ibv_rc_pingpong", "-g", 0, "-e")
 # Whatever shortcut two processes on one host have, faults put them on the wire.
 ON_THE_WIRE = ("--impair", "delay=1us")
@@ -67,7 +69,7 @@ def datagrams(path):
         (length,) = struct.unpack_from("<I", data, at + 8)
         frame, at = data[at + 16 : at + 16 + length], at + 16 + length
         found += [Datagram(*struct.unpack_from(">HH", frame, 34), frame[42:])] if len(frame) == length else []
-    return [it for it in found if it.port in (4791, 4794)]
+    return [it for it in found if {it.port, it.source_port} & {4791, 4794}]
 
 
 def decoded(host, name):
@@ -410,3 +412,61 @@ def test_a_forged_disconnect_works_only_with_no_key(host, key):
     seen = counters(host, server.pid)["packets_received"]
     server.wait_until(lambda: counters(host, server.pid)["packets_received"] > seen + 50, "going on")
     assert "DISCONNECT" not in server.stderr + client.stderr
+
+
+@pytest.mark.exhaustive
+def test_a_stopped_process_is_awaited_under_a_new_key_and_a_new_stand_in(host):
+    need_programs("ib_write_bw")
+    keygen(host, "cluster.key", "new")
+    run = ("veroce", "run", *KEY, "--impair", "delay=2ms", "--", "ib_write_bw", "-F", "-n", 10**6, "-t", 2)
+    server = host.start(*run)
+    server.wait_for_port(18515)
+    # The server is idle, and reads its file within a second.
+    host.run("mv", "new", "cluster.key")
+    time.sleep(1.7)
+    client = host.start(*run, host.address)
+    client.wait_until(lambda: counters(host)["packets_sent"] > 20, "talking")
+
+    def outlast_a_stop():
+        server.signal(signal.SIGSTOP)
+        time.sleep(0.9)
+        server.signal(signal.SIGCONT)
+        received = counters(host, client.pid)["packets_received"]
+        client.wait_until(lambda: counters(host, client.pid)["packets_received"] > received + 20, "going on")
+        assert client.stderr == ""
+
+    outlast_a_stop()
+    (old,) = stand_ins(host)
+    os.kill(old, signal.SIGKILL)
+    eventually(lambda: set(stand_ins(host)) - {old})
+    outlast_a_stop()
+
+
+def test_recorded_and_forged_answers_keep_nobody_waiting_for_a_dead_process(make_lab):
+    need_programs("ib_write_bw")
+    lab = make_lab("routed", 1, "20mbit")
+    keygen(lab.a)
+    # Its QPs give up after 2.1 s of silence.
+    run = ("veroce", "run", *KEY, "--", "ib_write_bw", "-F", "-n", 10**6, "-t", 2, "-u", 16)
+    server = lab.b.start(*run)
+    server.wait_for_port(18515)
+    client = lab.a.start(*run, lab.b.address)
+    client.wait_until(lambda: counters(lab.a)["packets_received"] > 10, "writing")
+    server.signal(signal.SIGSTOP)
+    with recording(lab.b, "eth0"):
+        time.sleep(1.6)
+    recorded = datagrams(lab.a.directory / "wire.pcap")
+    assert {it.data[0] for it in recorded} == {0xFE}
+    answer = next(it.data for it in recorded if it.data[1] == STOPPED)
+
+    server.kill()
+    eventually(lambda: not stand_ins(lab.b))
+    shutil.copy(SOURCES / "impostor.py", lab.b.directory)
+    lab.b.start("/usr/bin/python3", "impostor.py", lab.b.address, answer.hex())
+
+    def are_both_counted():
+        now = counters(lab.a)
+        return now["dropped_replayed"] > 1 and now["dropped_forged"] > 1
+
+    client.wait_until(are_both_counted, "counting them")
+    assert "gave up on" in client.wait(timeout=4, check=False).stderr

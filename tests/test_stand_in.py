@@ -102,12 +102,14 @@ def test_a_killed_process_disconnects_its_peer_however_they_talk(make_lab, cases
     assert "disconnected" in server.wait(timeout=2).stdout
 
 
-@pytest.mark.parametrize("protocol", ["veroce", "rocev2", "rocev1"])
-def test_a_stopped_peer_is_awaited_and_a_dead_host_is_not(make_lab, protocol):
+@pytest.mark.parametrize("way", ["veroce", "rocev2", "rocev1", "key"])
+def test_a_stopped_peer_is_awaited_and_a_dead_host_is_not(make_lab, way):
     need_programs("ib_write_bw")
-    is_v1 = protocol == "rocev1"
+    is_v1 = way == "rocev1"
     lab = make_lab("direct") if is_v1 else make_lab("routed", 1, "20mbit")
-    command = ("veroce", "run", "--protocol", protocol, "--", "ib_write_bw", "-F", "-n", 10**6, "-t", 2)
+    lab.a.run("veroce", "keygen", "key")
+    options = ("--key-file", "key") if way == "key" else ("--protocol", way)
+    command = ("veroce", "run", *options, "--", "ib_write_bw", "-F", "-n", 10**6, "-t", 2)
     server = lab.b.start(*command, root=is_v1)
     server.wait_for_port(18515)
     client = lab.a.start(*command, lab.b.address, root=is_v1)
@@ -138,9 +140,11 @@ def test_a_stopped_peer_that_is_killed_is_named(make_lab):
 
 
 @pytest.mark.exhaustive
-def test_a_stopped_listener_outlasts_the_handshakes_retries(make_lab, cases):
+@pytest.mark.parametrize("key", ["none", "key"])
+def test_a_stopped_listener_outlasts_the_handshakes_retries(make_lab, cases, key):
     lab = make_lab("direct")
-    env = {"ADDRESS": lab.b.address}
+    lab.a.run("veroce", "keygen", "key")
+    env = {"ADDRESS": lab.b.address, "VEROCE_KEY_FILE": key}
     server = lab.b.start(*RUN, cases, "accept_and_await_the_end", env=env)
     server.wait_for_output("listening")
     server.signal(signal.SIGSTOP)

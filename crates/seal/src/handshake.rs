@@ -7,14 +7,12 @@
 //!
 //! The prologue is both addresses and all that precedes the Noise messages, so none of that can be changed either.
 
-use std::net::IpAddr;
-
 use snow::resolvers::{DefaultResolver, FallbackResolver, RingResolver};
 use snow::{Builder, HandshakeState};
 use veroce_wire::Envelope;
 use veroce_wire::sealed::{Header, Kind, TAG_LEN};
 
-use crate::keys::Key;
+use crate::keys::{Key, gid};
 use crate::{ClusterKeys, Fingerprint};
 
 const PATTERN: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
@@ -195,11 +193,7 @@ fn response_header(initiation: &Header, offer: u32) -> Header {
 
 /// `envelope` and `clear` are the initiation's.
 fn prologue(envelope: &Envelope, clear: &[u8]) -> Vec<u8> {
-    let octets = |address| match address {
-        IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
-        IpAddr::V6(v6) => v6.octets(),
-    };
-    [PROLOGUE_LABEL, &octets(envelope.source), &octets(envelope.destination), clear].concat()
+    [PROLOGUE_LABEL, &gid(envelope.source), &gid(envelope.destination), clear].concat()
 }
 
 /// AES-GCM, SHA-256 and random numbers come from ring, and X25519 from curve25519-dalek.

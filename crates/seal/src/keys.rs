@@ -1,6 +1,7 @@
 //! A cluster's secrets, and the text of a key file.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use ring::hkdf;
 
@@ -21,6 +22,7 @@ impl fmt::Display for Fingerprint {
 pub(crate) struct Key {
     pub psk: [u8; 32],
     pub farewell: [u8; 32],
+    pub presence: [u8; 32],
     pub fingerprint: Fingerprint,
 }
 
@@ -37,8 +39,24 @@ impl Key {
         Self {
             psk: expand(b"psk"),
             farewell: expand(b"farewell"),
+            presence: expand(b"presence"),
             fingerprint: Fingerprint(u32::from_be_bytes([a, b, c, d])),
         }
+    }
+}
+
+/// HKDF-Expand of one of a [`Key`]'s parts.
+pub(crate) fn expand(secret: &[u8; 32], info: &[&[u8]]) -> [u8; 32] {
+    let (secret, mut bytes) = (hkdf::Prk::new_less_safe(hkdf::HKDF_SHA256, secret), [0; 32]);
+    let filled = secret.expand(info, hkdf::HKDF_SHA256).and_then(|output| output.fill(&mut bytes));
+    filled.map(|()| bytes).expect("SHA-256 gives 32 bytes")
+}
+
+/// An address, as keys and tags cover it.
+pub(crate) fn gid(address: IpAddr) -> [u8; 16] {
+    match address {
+        IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
+        IpAddr::V6(v6) => v6.octets(),
     }
 }
 

@@ -10,6 +10,7 @@
 mod handshake;
 mod keys;
 mod mismatch;
+mod presence;
 mod rate;
 mod replay;
 mod sealer;
@@ -17,5 +18,6 @@ mod session;
 
 pub use keys::{ClusterKeys, Fingerprint, KeyError};
 pub use mismatch::Mismatch;
+pub use presence::{Challenge, Challenger, Credential, Presence};
 pub use sealer::{ClearPacket, Counters, Packets, Sealer, Transmit};
 pub use session::Limits;

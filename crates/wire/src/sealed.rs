@@ -34,10 +34,16 @@ pub enum Kind {
     KeyNeeded = 7,
     /// A CM message that a process sealed in advance, and that is sent once it has died.
     Farewell = 8,
+    /// Asks a stand-in about a process that is silent.
+    Challenge = 9,
+    /// A stand-in's proof that the process runs.
+    Running = 10,
+    /// A stand-in's proof that the process exists, and is stopped.
+    Stopped = 11,
 }
 
 impl Kind {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 11] = [
         Self::Data,
         Self::Initiation,
         Self::Response,
@@ -46,6 +52,9 @@ impl Kind {
         Self::NoKey,
         Self::KeyNeeded,
         Self::Farewell,
+        Self::Challenge,
+        Self::Running,
+        Self::Stopped,
     ];
 
     /// Its name in decoded captures.
@@ -59,6 +68,9 @@ impl Kind {
             Self::NoKey => "no-key",
             Self::KeyNeeded => "key-needed",
             Self::Farewell => "farewell",
+            Self::Challenge => "challenge",
+            Self::Running => "running",
+            Self::Stopped => "stopped",
         }
     }
 }

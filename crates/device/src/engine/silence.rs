@@ -22,16 +22,12 @@ pub(super) enum Waiter {
 }
 
 impl Engine {
-    /// Inquiries go over UDP, even for RoCEv1, and clear, since a stand-in has no key.
-    fn can_inquire(&self) -> bool {
-        !self.resources.network.is_sealed()
-    }
-
+    /// Inquiries go over UDP, even for RoCEv1.
     fn target_of(&self, key: QpId) -> Option<Target> {
         let qp = self.endpoint.qp(key);
         let Envelope { source, destination, .. } = *qp.envelope();
         let subject = Subject::Slot(qp.attributes().peer?.slot());
-        self.can_inquire().then_some(Target { source, destination, subject })
+        Some(Target { source, destination, subject })
     }
 
     /// Half of a QP's patience is spent.
@@ -56,10 +52,8 @@ impl Engine {
         let listener = Subject::Listener(veroce_wire::cm::ServiceId::new(route.space, route.remote.port()));
         let subject = peer.map_or(listener, |peer| Subject::Slot(peer.slot()));
         let target = Target { source: route.local.ip(), destination: route.remote.ip(), subject };
-        if self.can_inquire() {
-            self.waiters.entry(target).or_default().insert(Waiter::Handshake(id));
-            self.resources.network.inquirer.ask(self.clock.now(), target, 0, HANDSHAKE_PATIENCE);
-        }
+        self.waiters.entry(target).or_default().insert(Waiter::Handshake(id));
+        self.resources.network.inquirer.ask(self.clock.now(), target, 0, HANDSHAKE_PATIENCE);
     }
 
     #[cold]
@@ -68,7 +62,7 @@ impl Engine {
         let over: Vec<_> =
             self.waiters.iter().filter(|(_, it)| is_over(it)).map(|(&target, _)| target).collect();
         over.into_iter().for_each(|target| self.resources.network.inquirer.forget(target));
-        for (target, news) in self.resources.network.inquirer.on_timer(now) {
+        for (target, news) in self.resources.network.run_inquiries(now) {
             match news {
                 News::Stopped(patience) => self.excuse(target, now + patience),
                 News::Translated(cause) => self.explain_path(target.destination, cause),

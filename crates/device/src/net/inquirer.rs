@@ -2,6 +2,8 @@
 //!
 //! Inquiries of several sizes go out in rounds. Their answers show whether the peer's process runs, is stopped or has
 //! gone, whether the path drops large packets, and whether it changes addresses. A card answers none of them.
+//!
+//! With a key, each round is one challenge instead, whose answer proves only that the process runs or is stopped.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -11,6 +13,7 @@ use std::time::Duration;
 
 use nix::sys::socket::{MsgFlags, recv};
 use veroce_proto::Instant;
+use veroce_seal::{Challenger, Presence, Sealer};
 use veroce_wire::{Envelope, Header, Protocol, ROCEV2_PORT, TrafficClass, icrc};
 
 use super::inquiry::{Inquiry, Statement, Subject};
@@ -46,6 +49,7 @@ pub(crate) enum News {
 
 struct Case {
     token: u64,
+    challenger: Challenger,
     /// The largest path MTU in use, and the largest whose inquiry has been answered.
     mtu: usize,
     passes: usize,
@@ -61,9 +65,11 @@ struct Case {
     until: Instant,
 }
 
+type Cases = BTreeMap<Target, Case>;
+
 pub(crate) struct Inquirer {
     link: u32,
-    cases: BTreeMap<Target, Case>,
+    cases: Cases,
     /// One for each source address that has a case, with its port.
     sockets: BTreeMap<IpAddr, (Descriptor, u16)>,
     egress: Egress,
@@ -86,8 +92,11 @@ impl Inquirer {
         if self.cases.len() == MAX_CASES && !self.cases.contains_key(&target) {
             return;
         }
+        let (token, addresses) =
+            (getrandom::u64().unwrap_or(now.as_nanos()), [target.source, target.destination]);
         let case = self.cases.entry(target).or_insert_with(|| Case {
-            token: getrandom::u64().unwrap_or(now.as_nanos()),
+            token,
+            challenger: Challenger::new(token as u32, addresses, target.subject.number()),
             mtu,
             passes: 0,
             short_answers: 0,
@@ -119,19 +128,26 @@ impl Inquirer {
         self.cases.remove(&target);
     }
 
-    /// Reads the answers, and sends the rounds that are due.
-    pub fn on_timer(&mut self, now: Instant) -> Vec<(Target, News)> {
-        let news = self.read_answers(now);
+    /// Reads the answers, and sends the rounds that are due. There is a sealer if there is a key.
+    pub(super) fn on_timer(&mut self, now: Instant, mut sealer: Option<&mut Sealer>) -> Vec<(Target, News)> {
+        let news = self.read_answers(now, sealer.as_deref_mut());
         self.cases.retain(|_, case| now < case.until);
-        let mut inquiries = Vec::new();
+        let (mut inquiries, mut challenges) = (Vec::new(), Vec::new());
         for (&target, case) in self.cases.iter_mut().filter(|(_, case)| case.next_round <= now) {
             case.next_round = now + case.round();
+            if let Some(sealer) = &sealer {
+                challenges.extend(sealer.challenge(&mut case.challenger).map(|packet| (target, packet)));
+                continue;
+            }
             let is_open = |mtu: &usize| (case.passes + 1..=case.mtu).contains(mtu);
             let lens = PATH_MTUS.into_iter().filter(is_open).map(|mtu| mtu + OVERHEAD);
             inquiries.extend([0].into_iter().chain(lens).map(|len| (target, case.token, len)));
         }
         for (target, token, len) in inquiries {
-            _ = self.send(now, target, (token, Statement::Question), len);
+            self.send_inquiry(now, target, (token, Statement::Question), len);
+        }
+        for (target, packet) in challenges {
+            _ = self.send(now, target, |_| packet);
         }
         self.sockets.retain(|source, _| self.cases.keys().any(|target| target.source == *source));
         self.deadline = self.cases.values().map(|case| case.next_round).min();
@@ -155,37 +171,21 @@ impl Inquirer {
         }
     }
 
-    fn read_answers(&mut self, now: Instant) -> Vec<(Target, News)> {
+    fn read_answers(&mut self, now: Instant, mut sealer: Option<&mut Sealer>) -> Vec<(Target, News)> {
         let mut buffer = [0; PATH_MTUS[PATH_MTUS.len() - 1] + OVERHEAD];
         let (mut news, mut translated) = (BTreeMap::new(), Vec::new());
         for (socket, _) in self.sockets.values() {
-            let mut next = || {
-                let len = recv(socket.as_raw_fd(), &mut buffer, MsgFlags::empty()).ok()?;
-                Some(Inquiry::parse(&buffer[..len]))
-            };
             // The bound keeps a flood from holding us here.
-            for answer in std::iter::from_fn(&mut next).take(8 * MAX_CASES).flatten() {
-                let Some((&target, case)) =
-                    self.cases.iter_mut().find(|(_, case)| case.token == answer.token)
-                else {
-                    continue;
+            for _ in 0..8 * MAX_CASES {
+                let Ok(len) = recv(socket.as_raw_fd(), &mut buffer, MsgFlags::empty()) else { break };
+                let heard = match sealer.as_deref_mut() {
+                    Some(sealer) => hear_proof(&mut self.cases, now, sealer, &buffer[..len]),
+                    None => hear_answer(&mut self.cases, now, &buffer[..len]),
                 };
-                case.latest = Some(answer.statement);
-                case.stopped_since =
-                    (answer.statement == Statement::Stopped).then(|| case.stopped_since.unwrap_or(now));
-                case.short_answers += u32::from(answer.len as usize == Inquiry::SHORTEST);
-                case.passes =
-                    case.passes.max((answer.len as usize).saturating_sub(OVERHEAD).next_multiple_of(4));
-                let pairs = [[target.source, answer.addresses[0]], [target.destination, answer.addresses[1]]];
-                if let Some([address, seen_as]) = pairs.into_iter().find(|[ours, theirs]| ours != theirs) {
-                    if case.translated.replace([address, seen_as]).is_none() {
-                        translated.push(target);
-                        news.insert(target, News::Translated(Diagnosis::Translated { address, seen_as }));
-                    }
-                } else if case.stopped_since.is_some_and(|since| now - since >= case.doubt()) {
-                    case.until = case.until.max(now + 2 * case.patience.1);
-                    news.insert(target, News::Stopped(case.patience.1));
+                if let Some((target, News::Translated(_))) = heard {
+                    translated.push(target);
                 }
+                news.extend(heard);
             }
         }
         translated.into_iter().for_each(|target| self.notify(now, target, Statement::Translated));
@@ -193,17 +193,28 @@ impl Inquirer {
     }
 
     fn notify(&mut self, now: Instant, target: Target, finding: Statement) {
-        (0..NOTICE_COPIES).for_each(|_| _ = self.send(now, target, (0, finding), 0));
+        (0..NOTICE_COPIES).for_each(|_| self.send_inquiry(now, target, (0, finding), 0));
+    }
+
+    fn send_inquiry(
+        &mut self,
+        now: Instant,
+        target: Target,
+        (token, statement): (u64, Statement),
+        len: usize,
+    ) {
+        let Target { source, destination, subject } = target;
+        let inquiry = Inquiry { token, subject, statement, addresses: [source, destination], len: 0 };
+        _ = self.send(now, target, |envelope| inquiry.to_packet(envelope, len));
     }
 
     fn send(
         &mut self,
         now: Instant,
         target: Target,
-        (token, statement): (u64, Statement),
-        len: usize,
+        packet: impl FnOnce(&Envelope) -> Vec<u8>,
     ) -> io::Result<()> {
-        let Target { source, destination, subject } = target;
+        let Target { source, destination, .. } = target;
         if !self.sockets.contains_key(&source) {
             let socket = socket::open_udp(source)?;
             socket::bind(&socket, source, 0, self.link)?;
@@ -213,15 +224,46 @@ impl Inquirer {
         let (socket, source_port) = &self.sockets[&source];
         let (protocol, traffic_class) = (Protocol::RoceV2, TrafficClass(0));
         let envelope = Envelope { protocol, source, destination, source_port: *source_port, traffic_class };
-        let inquiry = Inquiry { token, subject, statement, addresses: [source, destination], len: 0 };
         let mut control = Control::new();
         self.egress.steer(now, source, destination, &mut control);
         let to = socket::endpoint(destination, ROCEV2_PORT, self.link);
-        message::send(socket.as_raw_fd(), &to, &inquiry.to_packet(&envelope, len), &control)
+        message::send(socket.as_raw_fd(), &to, &packet(&envelope), &control)
     }
 }
 
+fn hear_answer(cases: &mut Cases, now: Instant, packet: &[u8]) -> Option<(Target, News)> {
+    let answer = Inquiry::parse(packet)?;
+    let (&target, case) = cases.iter_mut().find(|(_, case)| case.token == answer.token)?;
+    case.latest = Some(answer.statement);
+    case.short_answers += u32::from(answer.len as usize == Inquiry::SHORTEST);
+    case.passes = case.passes.max((answer.len as usize).saturating_sub(OVERHEAD).next_multiple_of(4));
+    let pairs = [[target.source, answer.addresses[0]], [target.destination, answer.addresses[1]]];
+    let news = match pairs.into_iter().find(|[ours, theirs]| ours != theirs) {
+        Some([address, seen_as]) => {
+            let is_new = case.translated.replace([address, seen_as]).is_none();
+            is_new.then_some(News::Translated(Diagnosis::Translated { address, seen_as }))
+        }
+        None => case.on_presence(now, answer.statement == Statement::Stopped),
+    };
+    Some((target, news?))
+}
+
+/// A proof says nothing of the path, so it leaves nothing to [`conclude`](Inquirer::conclude).
+fn hear_proof(cases: &mut Cases, now: Instant, sealer: &mut Sealer, packet: &[u8]) -> Option<(Target, News)> {
+    let mut found = cases.iter_mut().find(|(_, case)| case.challenger.is_addressed_by(packet));
+    let presence = sealer.open_answer(found.as_mut().map(|(_, case)| &mut case.challenger), packet)?;
+    let (&target, case) = found?;
+    Some((target, case.on_presence(now, presence == Presence::Stopped)?))
+}
+
 impl Case {
+    fn on_presence(&mut self, now: Instant, is_stopped: bool) -> Option<News> {
+        self.stopped_since = is_stopped.then(|| self.stopped_since.unwrap_or(now));
+        self.stopped_since.filter(|since| now - *since >= self.doubt())?;
+        self.until = self.until.max(now + 2 * self.patience.1);
+        Some(News::Stopped(self.patience.1))
+    }
+
     /// How long a process must seem stopped. One on a busy host misses a ping now and then, and each time would
     /// otherwise renew the whole wait. Those with the least patience have no time to make sure.
     fn doubt(&self) -> Duration {

@@ -6,6 +6,7 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
+use veroce_seal::Presence;
 use veroce_wire::cm::{MAD_LEN, QKEY, ServiceId};
 use veroce_wire::{Bth, Deth, Envelope, Header, Opcode, Packet, Protocol, Psn, Qpn, Service, icrc};
 
@@ -27,6 +28,20 @@ pub(crate) enum Subject {
     Listener(ServiceId),
 }
 
+impl Subject {
+    /// Its form on the wire. No service id is as small as a slot.
+    pub fn number(self) -> u64 {
+        match self {
+            Self::Slot(slot) => slot.into(),
+            Self::Listener(service) => service.0,
+        }
+    }
+
+    pub fn from_number(number: u64) -> Self {
+        u8::try_from(number).map_or(Self::Listener(ServiceId(number)), Self::Slot)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Statement {
     /// Asks what the process is doing.
@@ -40,6 +55,15 @@ pub(crate) enum Statement {
     PathDropsOver(u32),
     /// Tells the process that our addresses are changed on the way.
     Translated,
+}
+
+impl From<Presence> for Statement {
+    fn from(presence: Presence) -> Self {
+        match presence {
+            Presence::Running => Self::Running,
+            Presence::Stopped => Self::Stopped,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,10 +83,6 @@ impl Inquiry {
 
     /// The packet, sealed, and padded to about `len` bytes.
     pub fn to_packet(self, envelope: &Envelope, len: usize) -> Vec<u8> {
-        let subject = match self.subject {
-            Subject::Slot(slot) => u64::from(slot),
-            Subject::Listener(service) => service.0,
-        };
         let (statement, bytes) = match self.statement {
             Statement::Question => (0, 0),
             Statement::Running => (1, 0),
@@ -74,7 +94,7 @@ impl Inquiry {
         let mut mad = PREAMBLE.to_vec();
         mad.resize(BODY, 0);
         mad.extend(MAGIC.iter().chain(&[statement, 0]));
-        mad.extend([self.token, subject].map(u64::to_be_bytes).as_flattened());
+        mad.extend([self.token, self.subject.number()].map(u64::to_be_bytes).as_flattened());
         mad.extend([bytes, self.len].map(u32::to_be_bytes).as_flattened());
         mad.extend(self.addresses.map(gid).as_flattened());
         mad.resize(len.max(Self::SHORTEST) / 4 * 4 - HEADERS_LEN - icrc::LEN, 0);
@@ -89,10 +109,9 @@ impl Inquiry {
         let long = |at: usize| body[at..].first_chunk().copied().map(u64::from_be_bytes);
         let word = |at: usize| body[at..].first_chunk().copied().map(u32::from_be_bytes);
         let address = |at: usize| Some(Ipv6Addr::from(*body[at..].first_chunk::<16>()?).to_canonical());
-        let subject = long(8)?;
         Some(Self {
             token: long(0)?,
-            subject: u8::try_from(subject).map_or(Subject::Listener(ServiceId(subject)), Subject::Slot),
+            subject: Subject::from_number(long(8)?),
             statement: match statement {
                 0 => Statement::Question,
                 1 => Statement::Running,

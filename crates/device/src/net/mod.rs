@@ -95,7 +95,7 @@ impl Network {
         let sealing = Sealing::new(key_file, group.slot(), settings.quiet)?;
         let mut output = Output::new(datapath, recorder, sealing, group.slot());
         output.guests = group.guest_routes(interface.addresses());
-        Ok(Self {
+        let mut network = Self {
             interface: interface.clone(),
             batch: Batch::new(),
             batch_sender: None,
@@ -110,7 +110,9 @@ impl Network {
             inquirer: Inquirer::new(interface.index()),
             rings: Rings::new(interface, group.slot()).map_err(NetError::cannot("wait for local peers"))?,
             group,
-        })
+        };
+        network.issue_credentials();
+        Ok(network)
     }
 
     /// The top byte of this process's QP numbers and communication ids. Never 0.
@@ -258,6 +260,7 @@ impl Network {
         self.interface = found;
         self.interface.set_addresses(&usable);
         self.output.guests.set_addresses(&usable);
+        self.issue_credentials();
         if self.rings.is_in_use() {
             self.rings.listen(&usable);
         }

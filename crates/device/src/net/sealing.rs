@@ -17,7 +17,7 @@ use super::inbox::Entry;
 use super::inquiry::management_packet;
 use super::output::Output;
 use super::share::Farewell;
-use super::{Inbox, NetCounters, NetError, Network};
+use super::{Inbox, NetCounters, NetError, Network, News, Target};
 use crate::key_file::{KeyFile, KeyWatch};
 
 pub(super) struct Sealing {
@@ -235,8 +235,22 @@ impl Network {
             for (id, farewell) in std::mem::take(&mut sealing.farewells) {
                 self.set_farewell(id, Some(farewell));
             }
+            self.issue_credentials();
             self.output.send_sealers_own(now);
         }
+    }
+
+    /// Lets the stand-in answer for this process, with its keys and addresses as they are now.
+    pub(super) fn issue_credentials(&mut self) {
+        let (sealer, addresses) = (&self.output.sealing.sealer, self.interface.addresses());
+        self.group
+            .set_credentials(addresses.iter().flat_map(|&address| sealer.credentials(address)).collect());
+    }
+
+    /// Reads what silent peers' stand-ins have said, and asks them again.
+    pub fn run_inquiries(&mut self, now: Instant) -> Vec<(Target, News)> {
+        let sealing = &mut self.output.sealing;
+        self.inquirer.on_timer(now, sealing.is_on().then_some(&mut sealing.sealer))
     }
 
     /// Sets what the stand-in sends for a connection if this process dies.

@@ -4,12 +4,11 @@
 //! addresses and the 64 random bits of its header. It can be replayed, but names only a connection that has ended.
 
 use ring::aead::{Aad, LessSafeKey, Tag};
-use ring::hkdf;
 use veroce_wire::sealed::{Header, Kind, TAG_LEN};
 use veroce_wire::{Bth, Envelope, Qpn, icrc};
 
 use super::Sealer;
-use crate::keys::Key;
+use crate::keys::{Key, expand, gid};
 use crate::session::{nonce, traffic_key};
 
 impl Sealer {
@@ -59,14 +58,8 @@ impl Sealer {
 }
 
 fn one_time_key(key: &Key, envelope: &Envelope, header: &Header) -> LessSafeKey {
-    let [source, destination] = [envelope.source, envelope.destination].map(|address| match address {
-        std::net::IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
-        std::net::IpAddr::V6(v6) => v6.octets(),
-    });
-    let (secret, mut bytes) = (hkdf::Prk::new_less_safe(hkdf::HKDF_SHA256, &key.farewell), [0; 32]);
-    secret
-        .expand(&[&source, &destination, &header.encode()], hkdf::HKDF_SHA256)
-        .and_then(|output| output.fill(&mut bytes))
-        .expect("SHA-256 gives 32 bytes");
-    traffic_key(&bytes)
+    traffic_key(&expand(
+        &key.farewell,
+        &[&gid(envelope.source), &gid(envelope.destination), &header.encode()],
+    ))
 }

@@ -3,6 +3,7 @@
 //! Nothing clear comes out on the side of the wire, and nothing unverified on the side of the transport. What is not
 //! authenticated, which is every notice, can start a handshake or explain a failure, and can end nothing.
 
+mod challenge;
 mod epoch;
 mod farewell;
 mod initiate;

@@ -91,6 +91,8 @@ impl Sealer {
             Kind::Response => return self.on_response(now, envelope, header, packet),
             Kind::WrongKey => Some(Mismatch::WrongKey { ours, theirs: Fingerprint(header.counter) }),
             Kind::NoKey => Some(Mismatch::PeerHasNoKey),
+            // These never come to a process's own ports.
+            Kind::Challenge | Kind::Running | Kind::Stopped => return self.counters.dropped_forged += 1,
             Kind::Data | Kind::Farewell | Kind::NoSession | Kind::KeyNeeded => None,
         };
         self.counters.key_notices += 1;

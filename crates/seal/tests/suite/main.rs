@@ -2,5 +2,6 @@
 
 mod attacks;
 mod key_files;
+mod presence;
 mod sessions;
 mod wire;

@@ -7,6 +7,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
 use nix::sys::socket::MsgFlags;
+use veroce_seal::Credential;
 use veroce_wire::{Envelope, Protocol, TrafficClass};
 
 use super::unix;
@@ -42,6 +43,8 @@ pub(super) enum Message<'a> {
     Pong,
     /// An [`Inquiry`](crate::net::inquiry::Inquiry) in which a peer says what is wrong between us.
     Finding(Datagram<'a>),
+    /// Replaces what the stand-in answers challenges about the sender with. Only a member sends it.
+    Credentials(Vec<Credential>),
 }
 
 impl<'a> Message<'a> {
@@ -67,6 +70,9 @@ impl<'a> Message<'a> {
             Self::Ping => (vec![8], &[]),
             Self::Pong => (vec![9], &[]),
             Self::Finding(datagram) => (label(10, datagram), datagram.bytes),
+            Self::Credentials(all) => {
+                (std::iter::once(11).chain(all.iter().flat_map(Credential::to_bytes)).collect(), &[])
+            }
         }
     }
 
@@ -103,6 +109,7 @@ impl<'a> Message<'a> {
             8 => Self::Ping,
             9 => Self::Pong,
             10 => Self::Finding(datagram()?),
+            11 => Self::Credentials(rest.chunks(Credential::LEN).filter_map(Credential::parse).collect()),
             _ => return None,
         })
     }

@@ -60,10 +60,6 @@ impl Farewells {
         Ok(Self { file, records: Slab::new(), by_id: HashMap::new(), room })
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.by_id.is_empty()
-    }
-
     /// Replaces a connection's farewells.
     pub fn set(&mut self, id: CommId, farewells: &[Farewell]) {
         let write = |index: usize, record: &[u8]| _ = pwrite(&self.file, record, (index * RECORD_LEN) as i64);

@@ -32,6 +32,7 @@ use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use veroce_proto::Instant;
+use veroce_seal::{Challenge, Credential};
 use veroce_wire::cm::{CommId, ServiceId};
 
 use self::addresses::Relay;
@@ -67,8 +68,10 @@ const RETRY_PAUSE: Duration = Duration::from_millis(2);
 const COMMON_BUFFER: libc::c_int = 4 << 20;
 /// What a process with no socket of its own takes its receive buffer to be: Linux's usual one. A relay holds more.
 pub(super) const RELAY_BUFFER: usize = 416 << 10;
-/// While it has sealed farewells, an idle process wakes this often, and so seals them again if its keys have changed.
+/// With a key, an idle process wakes this often, and so renews its farewells and credentials if the keys have changed.
 const KEY_CHECK: Duration = Duration::from_millis(500);
+/// As many as fit one message to the stand-in.
+const MAX_CREDENTIALS: usize = u16::MAX as usize / Credential::LEN;
 const MAX_FINDINGS: usize = 16;
 
 /// This process's membership.
@@ -86,6 +89,8 @@ pub(crate) struct Group {
     slots: SlotTable,
     ports: Arc<PortTable>,
     farewells: Farewells,
+    /// Only our own user's stand-in gets them, so that no other user can speak for this process.
+    credentials: Vec<Credential>,
     /// The first call of `listen` has succeeded.
     is_open: bool,
     /// When to look whether the stand-in that we wait for exists, and to send what it had no room for.
@@ -155,6 +160,7 @@ impl Group {
             slots,
             ports,
             farewells: Farewells::new()?,
+            credentials: Vec::new(),
             is_open: false,
             check_at: None,
             awaits_stand_in: false,
@@ -193,8 +199,17 @@ impl Group {
     /// Sets what the stand-in sends for a connection if this process dies.
     pub(super) fn set_farewells(&mut self, id: CommId, farewells: &[Farewell]) {
         self.farewells.set(id, farewells);
-        if farewells.iter().any(|farewell| farewell.is_sealed) {
+    }
+
+    /// Sets what the stand-in proves with that this process is only stopped.
+    pub(super) fn set_credentials(&mut self, mut credentials: Vec<Credential>) {
+        credentials.truncate(MAX_CREDENTIALS);
+        if credentials != self.credentials {
+            self.attachment.send(&Message::Credentials(credentials.clone()));
+            self.credentials = credentials;
             self.key_check_at.get_or_insert(Instant::ZERO);
+            // In case the stand-in had no room for it.
+            self.check_at.get_or_insert(Instant::ZERO);
         }
     }
 
@@ -214,7 +229,7 @@ impl Group {
             self.check_stand_in(now);
         }
         if self.key_check_at.is_some_and(|due| due <= now) {
-            self.key_check_at = (!self.farewells.is_empty()).then(|| now + KEY_CHECK);
+            self.key_check_at = Some(now + KEY_CHECK);
         }
     }
 
@@ -300,6 +315,7 @@ impl Group {
     fn reattach(&mut self) -> io::Result<()> {
         self.attachment.connection.take().inspect(|connection| self.unwatch(connection));
         let outcome = self.introduce();
+        self.attachment.send(&Message::Credentials(self.credentials.clone()));
         self.attachment.send(&Message::Addresses(self.held.clone()));
         outcome
     }
@@ -367,13 +383,14 @@ impl Group {
         if owner == Some(self.slot) {
             return false;
         }
+        let datagram = inbox.view(run);
+        let is_challenge = datagram.bytes.get(..Challenge::LEN).and_then(Challenge::parse).is_some();
         if run.is_seen_by_all {
             // The owner has its own copy. If there is none, the first process answers for all.
-            return owner.is_some() || (1..self.slot).any(|slot| self.slots.is_taken(slot));
+            return owner.is_some() || is_challenge || (1..self.slot).any(|slot| self.slots.is_taken(slot));
         }
-        let datagram = inbox.view(run);
-        let is_anothers =
-            owner.is_some() || addressee == Addressee::Everyone || Inquiry::parse(datagram.bytes).is_some();
+        let is_question = is_challenge || Inquiry::parse(datagram.bytes).is_some();
+        let is_anothers = owner.is_some() || addressee == Addressee::Everyone || is_question;
         if is_anothers {
             self.attachment.send(&Message::Packets(datagram));
             self.passed_on += 1;

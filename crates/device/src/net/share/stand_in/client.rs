@@ -5,6 +5,8 @@ use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
+use veroce_seal::Credential;
+
 use super::super::connection::{Connection, Message};
 use super::super::farewells::FarewellReader;
 use super::super::socket_store::SocketStore;
@@ -15,6 +17,7 @@ use crate::net::Descriptor;
 
 /// How long another user's process may stay connected before it shows that it has a slot.
 const INTRODUCTION: Duration = Duration::from_secs(2);
+const MAX_PENDING: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
@@ -37,6 +40,7 @@ pub(super) struct Client {
     /// The addresses on which it needs its sockets made.
     pub needs_sockets: Vec<IpAddr>,
     pub farewells: Option<FarewellReader>,
+    pub credentials: Vec<Credential>,
     /// When the ping left that it has not answered, and the inquiries that wait for that.
     pub pinged: Option<Instant>,
     pub inquiries: Vec<Pending>,
@@ -52,8 +56,20 @@ impl Client {
             awaits_ready: false,
             needs_sockets: Vec::new(),
             farewells: None,
+            credentials: Vec::new(),
             pinged: None,
             inquiries: Vec::new(),
+        }
+    }
+
+    /// Keeps a question until the process has answered a ping, or has failed to.
+    pub fn ask(&mut self, question: Pending) {
+        if self.pinged.is_none() {
+            self.pinged = Some(Instant::now());
+            self.connection.send(&Message::Ping);
+        }
+        if self.inquiries.len() < MAX_PENDING {
+            self.inquiries.push(question);
         }
     }
 
@@ -97,6 +113,7 @@ impl StandIn {
                 self.refresh_at = Some(Instant::now());
             }
             (Message::Packets(datagram), Role::Member(slot)) => self.route(&datagram, Some(slot)),
+            (Message::Credentials(credentials), Role::Member(_)) => client.credentials = credentials,
             (Message::Pong, Role::Member(_) | Role::Guest(_)) => self.on_pong(index),
             _ => return Err(refused()),
         }
@@ -128,6 +145,7 @@ impl StandIn {
     pub(super) fn dismiss(&mut self, index: usize) {
         let client = &mut self.clients[index];
         client.role = Role::Gone;
+        client.credentials.clear();
         self.outbox.add_farewells(client.farewells.take().map(FarewellReader::read).unwrap_or_default());
     }
 

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use veroce_proto::cm::{Capabilities, Cm};
 use veroce_proto::{MAX_READS, Mtu};
+use veroce_seal::Presence;
 use veroce_wire::Protocol;
 
 use self::client::{Client, Role};
@@ -30,7 +31,6 @@ use super::socket_store::{Listener, SocketStore};
 use super::steering::{self, COMMON};
 use super::unix::Names;
 use super::{RETRY_PAUSE, prepare_common};
-use crate::net::inquiry::Statement;
 use crate::net::socket;
 
 /// What is read from one socket before the others have their turn.
@@ -176,7 +176,7 @@ impl StandIn {
             match self.clients[index] {
                 Client { role: Role::Stranger(until), .. } if until <= now => self.dismiss(index),
                 Client { pinged: Some(at), .. } if at + PING_PATIENCE <= now => {
-                    self.reply_for(index, Statement::Stopped)
+                    self.reply_for(index, Presence::Stopped)
                 }
                 _ => {}
             }

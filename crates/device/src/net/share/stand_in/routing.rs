@@ -2,9 +2,10 @@
 
 use std::io::IoSliceMut;
 use std::os::fd::AsRawFd;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, sendto};
+use veroce_seal::{Challenge, Presence};
 use veroce_wire::icrc::Icrc;
 use veroce_wire::{Envelope, Protocol, TrafficClass};
 
@@ -18,10 +19,15 @@ use crate::net::{Datagram, socket};
 
 /// A process that has not answered a ping in this time counts as stopped. To be wrong only makes its peer patient.
 pub(super) const PING_PATIENCE: Duration = Duration::from_millis(2);
-const MAX_PENDING: usize = 256;
 
-/// An inquiry, with the envelope that it came in.
-pub(super) type Pending = (Envelope, Inquiry);
+pub(super) enum Question {
+    Clear(Inquiry),
+    /// From a peer that has a key.
+    Sealed(Challenge),
+}
+
+/// A question, with the envelope that it came in.
+pub(super) type Pending = (Envelope, Question);
 
 /// The next datagram on a common socket.
 pub(super) fn read<'a>(listener: &Listener, buffer: &'a mut [u8]) -> Option<Datagram<'a>> {
@@ -95,6 +101,16 @@ impl StandIn {
 
     /// Answers a packet that is for no process, and says whether it made sense.
     fn answer(&mut self, envelope: &Envelope, packet: &[u8]) -> bool {
+        if let Some(challenge) = Challenge::parse(packet).filter(|_| envelope.protocol == Protocol::RoceV2) {
+            // That a process has gone cannot be proved, and shows as silence.
+            let slot = self.slot_of(Subject::from_number(challenge.subject), envelope);
+            if let Some(index) =
+                self.client_of(slot).filter(|&index| !self.clients[index].credentials.is_empty())
+            {
+                self.clients[index].ask((*envelope, Question::Sealed(challenge)));
+            }
+            return true;
+        }
         let Some(mad) = management_payload(packet).filter(|_| envelope.protocol == Protocol::RoceV2) else {
             return false;
         };
@@ -112,29 +128,25 @@ impl StandIn {
         true
     }
 
-    fn on_inquiry(&mut self, envelope: &Envelope, packet: &[u8], inquiry: Inquiry) {
-        let slot = match inquiry.subject {
+    fn slot_of(&self, subject: Subject, envelope: &Envelope) -> u8 {
+        match subject {
             Subject::Slot(slot) => slot,
             Subject::Listener(service) => {
                 self.ports.listener(service, envelope.destination).unwrap_or(COMMON)
             }
-        };
-        let pending = (*envelope, Inquiry { len: packet.len() as u32, ..inquiry });
+        }
+    }
+
+    fn on_inquiry(&mut self, envelope: &Envelope, packet: &[u8], inquiry: Inquiry) {
+        let slot = self.slot_of(inquiry.subject, envelope);
+        let inquiry = Inquiry { len: packet.len() as u32, ..inquiry };
         match (inquiry.statement, self.client_of(slot).map(|index| &mut self.clients[index])) {
-            (Statement::Question, Some(client)) => {
-                if client.pinged.is_none() {
-                    client.pinged = Some(Instant::now());
-                    client.connection.send(&Message::Ping);
-                }
-                if client.inquiries.len() < MAX_PENDING {
-                    client.inquiries.push(pending);
-                }
-            }
+            (Statement::Question, Some(client)) => client.ask((*envelope, Question::Clear(inquiry))),
             // A process that was stopped when the last stand-in died has not come to this one.
             (Statement::Question, None) if self.slots.is_taken(slot) => {
-                self.reply(pending, Statement::Stopped)
+                self.reply(envelope, inquiry, Statement::Stopped)
             }
-            (Statement::Question, None) => self.reply(pending, Statement::Gone),
+            (Statement::Question, None) => self.reply(envelope, inquiry, Statement::Gone),
             (Statement::PathDropsOver(_) | Statement::Translated, Some(client)) => {
                 let datagram = Datagram {
                     envelope: *envelope,
@@ -151,28 +163,35 @@ impl StandIn {
 
     pub(super) fn on_pong(&mut self, index: usize) {
         self.clients[index].pinged = None;
-        self.reply_for(index, Statement::Running);
+        self.reply_for(index, Presence::Running);
     }
 
-    pub(super) fn reply_for(&mut self, index: usize, statement: Statement) {
-        for pending in std::mem::take(&mut self.clients[index].inquiries) {
-            self.reply(pending, statement);
+    pub(super) fn reply_for(&mut self, index: usize, presence: Presence) {
+        for (arrived, question) in std::mem::take(&mut self.clients[index].inquiries) {
+            match question {
+                Question::Clear(inquiry) => self.reply(&arrived, inquiry, presence.into()),
+                Question::Sealed(challenge) => {
+                    let addresses = [arrived.source, arrived.destination];
+                    let mut credentials = self.clients[index].credentials.iter();
+                    let proof = credentials.find_map(|it| it.answer(&challenge, addresses, presence));
+                    proof.inspect(|proof| self.send_back(&arrived, proof));
+                }
+            }
         }
     }
 
-    fn reply(&self, (arrived, inquiry): Pending, statement: Statement) {
-        let is_its = |it: &&Listener| (it.protocol, it.address) == (arrived.protocol, arrived.destination);
-        let Some(listener) = self.common.iter().find(is_its) else { return };
+    fn reply(&self, arrived: &Envelope, inquiry: Inquiry, statement: Statement) {
         let source_port = veroce_wire::ROCEV2_PORT;
         let back =
-            Envelope { source: arrived.destination, destination: arrived.source, source_port, ..arrived };
+            Envelope { source: arrived.destination, destination: arrived.source, source_port, ..*arrived };
         let answer = Inquiry { statement, addresses: [arrived.source, arrived.destination], ..inquiry };
+        self.send_back(arrived, &answer.to_packet(&back, inquiry.len as usize));
+    }
+
+    fn send_back(&self, arrived: &Envelope, packet: &[u8]) {
+        let is_its = |it: &&Listener| (it.protocol, it.address) == (arrived.protocol, arrived.destination);
+        let Some(listener) = self.common.iter().find(is_its) else { return };
         let to = socket::endpoint(arrived.source, arrived.source_port, self.names.link);
-        _ = sendto(
-            listener.socket.as_raw_fd(),
-            &answer.to_packet(&back, inquiry.len as usize),
-            &to,
-            MsgFlags::empty(),
-        );
+        _ = sendto(listener.socket.as_raw_fd(), packet, &to, MsgFlags::empty());
     }
 }
