@@ -1,6 +1,7 @@
 """Users who share an address. Root comes first, and so has ports 4791 and 4794."""
 
 import re
+import signal
 
 import pytest
 from rdmacm import build_cases, converse
@@ -69,7 +70,12 @@ def test_what_another_host_sends_to_a_later_user_does_not_reach_the_first(make_l
     cases, env = build_cases(veroce.parent), {"ADDRESS": lab.a.address}
     server = lab.a.start("veroce", "run", "--", cases, "accept_and_await_the_end", env=env)
     server.wait_for_output("listening")
-    lab.b.start("veroce", "run", "--", cases, "connect_and_stay", env=env)
+    # A listener that is slow finds the request repeated, and asks for patience before it has a QP.
+    server.signal(signal.SIGSTOP)
+    requests = watch(lab.a, "4791")
+    client = lab.b.start("veroce", "run", "--", cases, "connect_and_stay", env=env)
+    client.wait_until(lambda: requests() >= 2, "repeating its request")
+    server.signal(signal.SIGCONT)
     server.wait_for_output("established", timeout=20)
     assert seen() == 0
 

@@ -2,6 +2,7 @@
 #include "ids.h"
 
 #include <dirent.h>
+#include <limits.h>
 #include <fcntl.h>
 #include <pthread.h>
 
@@ -361,14 +362,19 @@ CASE(what_is_left_out_says_so)
     finish(&pair);
 }
 
+/* The fewest over a while, since a ring's reader closes its end only when it notices that the writer has gone. */
 static long descriptors(void)
 {
-    long count = 0;
-    DIR *directory = opendir("/proc/self/fd");
-    while (readdir(directory))
-        count++;
-    closedir(directory);
-    return count;
+    long fewest = LONG_MAX;
+    for (int look = 0; look < 100; look++, usleep(2000)) {
+        long count = 0;
+        DIR *directory = opendir("/proc/self/fd");
+        while (readdir(directory))
+            count++;
+        closedir(directory);
+        fewest = count < fewest ? count : fewest;
+    }
+    return fewest;
 }
 
 static long resident_kib(void)

@@ -89,7 +89,7 @@ impl Engine {
         self.endpoint.modify(now, key, &changes, &mut self.resources)?;
         self.choose_datapath(key, was);
         if let Some(peer) = changes.peer {
-            self.resources.network.expect_peer(now, self.endpoint.qp(key).envelope(), peer);
+            self.resources.network.expect_peer(now, self.endpoint.qp(key).envelope(), peer.slot());
         }
         self.check(|checker, engine| checker.on_modify(engine, key, was));
         // Said now, since a QP that only answers would never time out.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use veroce_proto::cm::Transmit;
 use veroce_proto::{Instant, Mtu};
-use veroce_wire::cm::QKEY;
+use veroce_wire::cm::{CommId, Message, QKEY};
 use veroce_wire::{Deth, Ecn, Envelope, Header, Opcode, Packet, Qpn, Service, TrafficClass};
 
 use super::Engine;
@@ -53,6 +53,12 @@ impl Engine {
         };
         let packet = header.to_packet(protocol, &transmit.mad.encode());
         let network = &mut self.resources.network;
+        // A request that the program is slow to accept has no QP yet that would have asked. One with no id was not admitted.
+        if let Message::Mra(mra) = &transmit.mad.message
+            && mra.local_id != CommId::default()
+        {
+            network.expect_peer(now, &envelope, mra.remote_id.slot());
+        }
         network.set_sender(Qpn::MANAGEMENT);
         network.push(now, &envelope, Qpn::MANAGEMENT, packet.len()).copy_from_slice(&packet);
         // A batch is steered whole by its first packet, and each message may be for another process.

@@ -170,9 +170,9 @@ impl Network {
         !self.output.backlog.is_empty()
     }
 
-    /// Starts to find out whether a QP's peer has a port of its own, so that the CM's answer to it can go there.
-    pub fn expect_peer(&mut self, now: Instant, envelope: &Envelope, peer: Qpn) {
-        self.output.guests.route_to_slot(now, envelope, peer.slot());
+    /// Starts to find out whether the peer in a slot has a port of its own, so that the CM's answer to it can go there.
+    pub fn expect_peer(&mut self, now: Instant, envelope: &Envelope, slot: u8) {
+        self.output.guests.route_to_slot(now, envelope, slot);
     }
 
     /// For a process that is about to end: another thread may have recorded packets that it has yet to write.
