@@ -1,5 +1,5 @@
-"""Takes a dead peer's place at the given address, and answers each challenge with a recorded answer, as it was and
-then with the new challenge's fields written into it."""
+"""Takes the place of a dead peer at the given address. It answers each challenge with a recorded answer:
+as it was, and then with the fields of the new challenge written into it."""
 
 import socket
 import sys
