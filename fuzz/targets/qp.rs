@@ -46,9 +46,9 @@ impl Memory for Machine {
         key: u32,
         range: Option<(u64, u32)>,
         access: Access,
-    ) -> std::result::Result<(), Fault> {
+    ) -> std::result::Result<Flushed, Fault> {
         let (address, len) = range.unwrap_or_default();
-        self.locate(key, address, len, access).map(drop)
+        self.locate(key, address, len, access).map(|_| Flushed::Now)
     }
 
     fn atomic(&mut self, place: Place, _: Atomic) -> u64 {

@@ -53,21 +53,24 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub fn new(engine: Engine) -> Result<Arc<Self>, Error> {
+    pub fn new(mut engine: Engine) -> Result<Arc<Self>, Error> {
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         let bell = bell.map_err(|errno| Error::System("make an event descriptor", errno.into()))?;
-        Ok(Arc::new_cyclic(|this| Self {
-            index: engine.kin.index,
-            driver: Driver::default(),
-            letters: Letters::default(),
-            state: Mutex::new(State { engine, watch: Watch::Awake, idle_polls: 0 }),
-            contenders: AtomicU32::new(0),
-            is_polled: AtomicBool::new(false),
-            lease_end: AtomicU64::new(0),
-            bell,
-            completed: Condvar::new(),
-            generation: process::generation(),
-            this: Weak::clone(this),
+        Ok(Arc::new_cyclic(|this| {
+            engine.resources.flushes.shard = Weak::clone(this);
+            Self {
+                index: engine.kin.index,
+                driver: Driver::default(),
+                letters: Letters::default(),
+                state: Mutex::new(State { engine, watch: Watch::Awake, idle_polls: 0 }),
+                contenders: AtomicU32::new(0),
+                is_polled: AtomicBool::new(false),
+                lease_end: AtomicU64::new(0),
+                bell,
+                completed: Condvar::new(),
+                generation: process::generation(),
+                this: Weak::clone(this),
+            }
         }))
     }
 

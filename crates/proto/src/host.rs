@@ -30,6 +30,17 @@ pub enum Atomic {
     FetchAdd(u64),
 }
 
+/// When a Flush that has passed its checks is done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Flushed {
+    /// It is done.
+    Now,
+    /// The QP takes no further request until [`Endpoint::on_flushed`](crate::Endpoint::on_flushed), in which it asks
+    /// for the same Flush again and is to be given the outcome.
+    Later,
+}
+
 /// The registered memory that one QP can reach.
 pub trait Memory {
     /// Checks the key, the rights and the bounds. Any remote right in `access` makes `key` an rkey.
@@ -60,7 +71,7 @@ pub trait Memory {
 
     /// Checks the key, the rights and the bounds of a Flush, and carries it out. `range` is an address and a length,
     /// or else the whole region is meant.
-    fn flush(&mut self, _rkey: u32, _range: Option<(u64, u32)>, placement: Access) -> Result<(), Fault> {
+    fn flush(&mut self, _rkey: u32, _range: Option<(u64, u32)>, placement: Access) -> Result<Flushed, Fault> {
         Err(Fault::Rights(placement))
     }
 

@@ -28,7 +28,7 @@ pub use attributes::{
 pub use counters::Counters;
 pub use endpoint::{Defer, Driver, Endpoint, QpId};
 pub use failure::{Failure, Fault, Violation};
-pub use host::{Atomic, Event, Host, Incoming, Memory, Outgoing, Payload, Place, Pool};
+pub use host::{Atomic, Event, Flushed, Host, Incoming, Memory, Outgoing, Payload, Place, Pool};
 pub use qp::Qp;
 pub use settings::{
     Datapath, EcnEcho, Impairment, Key, Ordering, PathMode, Platform, SettingError, Settings, SharedMemory,

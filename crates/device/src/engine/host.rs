@@ -10,13 +10,14 @@ use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use slab::Slab;
 use veroce_proto::{
-    Access, Atomic, Bind, Completion, Driver, Event, Fault, Host, Instant, Memory, Outgoing, Payload, Place,
-    Pool, QpId, ReceiveRequest, Train, Violation,
+    Access, Atomic, Bind, Completion, Driver, Event, Fault, Flushed, Host, Instant, Memory, Outgoing,
+    Payload, Place, Pool, QpId, ReceiveRequest, Train, Violation,
 };
 use veroce_wire::icrc::{self, PayloadCrc};
 use veroce_wire::{Envelope, Protocol, Qpn, Template};
 
 use super::faults::Faults;
+use super::flushes::Flushes;
 use super::keys::{DomainId, KeyTable, User};
 use super::qps::QpEntry;
 use super::queues::{Cqs, Srq};
@@ -40,6 +41,7 @@ pub(crate) struct Resources {
     /// Whether `--check`, `--fail` or a profile must see requests, packets and completions.
     pub is_intercepted: bool,
     pub faults: Faults,
+    pub flushes: Flushes,
     /// The QP that the endpoint has selected, and its time.
     qp: QpId,
     attached: Attachments,
@@ -62,6 +64,7 @@ impl Resources {
             sent: 0,
             is_intercepted: false,
             faults: Faults::default(),
+            flushes: Flushes::default(),
             qp: QpId::default(),
             attached: Attachments::default(),
             now: Instant::ZERO,
@@ -160,11 +163,14 @@ impl Memory for Resources {
         Err(Violation::new(self.key, address, len.into(), Fault::Unmapped))
     }
 
-    fn flush(&mut self, rkey: u32, range: Option<(u64, u32)>, placement: Access) -> Result<(), Fault> {
+    fn flush(&mut self, rkey: u32, range: Option<(u64, u32)>, placement: Access) -> Result<Flushed, Fault> {
         let bytes = self.keys.locate_flush(&self.attached.user, rkey, range, placement)?;
         fence(SeqCst);
-        let is_done = !placement.contains(Access::FLUSH_PERSISTENT) || memory::persistence::write_back(bytes);
-        if is_done { Ok(()) } else { Err(Fault::NotPersisted) }
+        if placement.contains(Access::FLUSH_PERSISTENT) {
+            self.flushes.persist(self.qp, bytes)
+        } else {
+            Ok(Flushed::Now)
+        }
     }
 
     fn bind(&mut self, bind: &Bind) -> Result<(), Fault> {

@@ -7,6 +7,7 @@ mod clock;
 mod encryption;
 mod explain;
 mod faults;
+mod flushes;
 mod host;
 mod intercept;
 mod ipv4_id;

@@ -290,6 +290,12 @@ impl<T> Endpoint<T> {
         is_taken
     }
 
+    /// The host has finished a Flush that it left for [later](crate::Flushed::Later).
+    pub fn on_flushed(&mut self, now: Instant, id: QpId, driver: &mut impl Driver<T>) {
+        self.visit(now, id, driver, |qp, peer, driver| qp.on_flushed(now, peer, driver));
+        self.touch(id);
+    }
+
     /// Gives a QP the telemetry that an acknowledgment from the source port `port` carries, before that is received.
     pub fn on_telemetry(&mut self, now: Instant, id: QpId, port: u16, hops: &[HopReport]) {
         self.peers[self.slots[id.index()].peer].state.on_telemetry(now, port, hops);

@@ -134,6 +134,8 @@ pub(super) enum Refusal {
     NotReady,
     /// The responder has no room for it now. It says nothing, and the packet comes again.
     Busy,
+    /// It is a Flush that the host has yet to finish.
+    Flushing,
     /// It can never be taken.
     Fatal(Failure),
 }

@@ -2,9 +2,10 @@
 
 use veroce_wire::{Feth, Header, Kind, Opcode, Reth};
 
+use super::access::Refusal;
 use super::request::read_response_opcode;
 use super::{Cx, access};
-use crate::{Access, Atomic, Failure, Fault, Host, Mtu, Place, Violation};
+use crate::{Access, Atomic, Failure, Fault, Flushed, Host, Mtu, Place, Violation};
 
 /// What a response says.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +27,7 @@ impl Answer {
         (header, payload): (&Header, &[u8]),
         unanswered: usize,
         store: impl FnOnce(&mut Cx<'_, H>, Place),
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self, Refusal> {
         let (kind, operands) = (header.bth.opcode.kind(), &header.atomic);
         let answer = match kind {
             Kind::ReadRequest => {
@@ -36,11 +37,13 @@ impl Answer {
             }
             Kind::Flush => {
                 check_read_depth(cx, unanswered)?;
-                flush(cx, header)?;
+                if flush(cx, header)? == Flushed::Later {
+                    return Err(Refusal::Flushing);
+                }
                 Self::Done
             }
             Kind::AtomicWrite if header.reth.len != 8 || payload.len() != 8 => {
-                return Err(Failure::InvalidRequest("an Atomic Write must have 8 bytes"));
+                return Err(Failure::InvalidRequest("an Atomic Write must have 8 bytes").into());
             }
             Kind::AtomicWrite => {
                 let place = word(cx, header.reth.address, header.reth.rkey, Access::REMOTE_WRITE)?;
@@ -60,7 +63,7 @@ impl Answer {
                 Self::Atomic(cx.host.atomic(place, atomic))
             }
         };
-        cx.host.check_copied().map(|()| answer).map_err(Failure::RemoteAccess)
+        cx.host.check_copied().map(|()| answer).map_err(|violation| Failure::RemoteAccess(violation).into())
     }
 
     /// The bytes of payload in its whole response.
@@ -122,7 +125,7 @@ fn word(cx: &mut Cx<'_, impl Host>, address: u64, rkey: u32, rights: Access) -> 
     if place.address.is_multiple_of(8) { Ok(place) } else { Err(misaligned) }
 }
 
-fn flush(cx: &mut Cx<'_, impl Host>, header: &Header) -> Result<(), Failure> {
+fn flush(cx: &mut Cx<'_, impl Host>, header: &Header) -> Result<Flushed, Failure> {
     let (Feth { selectivity, placement }, Reth { address, rkey, len }) = (header.feth, header.reth);
     let mut rights = Access::empty();
     rights.set(Access::FLUSH_GLOBAL, placement & Feth::GLOBAL != 0);
@@ -133,7 +136,7 @@ fn flush(cx: &mut Cx<'_, impl Host>, header: &Header) -> Result<(), Failure> {
     let outcome = match selectivity {
         _ if !cx.link.access.contains(rights) => Err(Fault::QpRights(rights)),
         // As with any access of no bytes, it needs no key.
-        Feth::RANGE if len == 0 => Ok(()),
+        Feth::RANGE if len == 0 => Ok(Flushed::Now),
         _ => cx.host.flush(rkey, (selectivity == Feth::RANGE).then_some((address, len)), rights),
     };
     outcome.map_err(|fault| Failure::RemoteAccess(Violation::new(rkey, address, len.into(), fault)))

@@ -17,6 +17,7 @@ mod access;
 mod answer;
 mod assembler;
 mod echo;
+mod flush_wait;
 mod go_back_n;
 mod idle;
 mod link;
@@ -31,6 +32,7 @@ mod unreliable;
 
 use std::sync::Arc;
 
+use flush_wait::FlushWait;
 use idle::IdleWatch;
 use link::Cx;
 pub(crate) use link::{Link, PeerKey};
@@ -93,6 +95,7 @@ pub struct Qp {
     awaited_event: Option<Event>,
     /// In the error state: the acknowledgment to repeat for a peer that missed it.
     last_ack: Option<Box<Header>>,
+    flush_wait: Option<Box<FlushWait>>,
     idle: IdleWatch,
     messages_before: u32,
 }
@@ -111,6 +114,7 @@ impl Qp {
             attributes,
             awaited_event: None,
             last_ack: None,
+            flush_wait: None,
             idle: IdleWatch::default(),
             messages_before: 0,
         }
@@ -306,6 +310,7 @@ impl Qp {
             && train.mtu == self.link.mtu
             && train.envelope.traffic_class.ecn() != Ecn::Ce
             && self.state != QpState::Error
+            && self.flush_wait.is_none()
             && self.screen(&incoming.leader()).is_none();
         match &mut self.transport {
             Transport::Selective(rc) if is_usual => {
@@ -337,9 +342,14 @@ impl Qp {
 
     #[inline]
     fn take(&mut self, now: Instant, packet: &Incoming<'_>, peer: &mut Peer, host: &mut impl Host) -> bool {
+        if self.flush_wait.is_some() && self.holds_back(now, packet, peer, host) {
+            return true;
+        }
         let outcome = self.transport.receive(cx!(self, now, peer, host), &mut self.queues, packet);
-        if outcome == Ok(Heard::Refused) {
-            return false;
+        match outcome {
+            Ok(Heard::Refused) => return false,
+            Ok(Heard::Flushing) => self.wait_for_flush(packet),
+            _ => {}
         }
         if self.awaited_event.take_if(|event| *event == Event::Established).is_some() {
             host.notify(Event::Established);

@@ -190,6 +190,13 @@ impl SendQueue {
             .position(|request| psn.distance_from(request.first_psn) < request.psns)
     }
 
+    /// Whether this PSN is a Flush's, which a responder may take long over.
+    #[cold]
+    pub fn is_flush_at(&self, psn: Psn) -> bool {
+        let request = self.position_holding(psn).and_then(|position| self.get(position));
+        request.is_some_and(|request| matches!(request.operation, Operation::Flush { .. }))
+    }
+
     /// Whether the program waits for no acknowledgment: not for a completion, a request's turn, or room in the queue.
     #[inline]
     pub fn is_patient(&self) -> bool {

@@ -15,6 +15,8 @@ pub(super) enum Heard {
     Taken,
     /// It was counted, and has changed nothing else.
     Refused,
+    /// It has led to a Flush that the host has yet to finish, and that the transport must then be given again.
+    Flushing,
 }
 
 impl Heard {
@@ -64,6 +66,21 @@ impl Transport {
             Self::Unreliable(unreliable) => unreliable.receive(cx, queues, packet),
             Self::GoBackN(rc) => rc.receive(cx, queues, packet),
             Self::Selective(rc) => rc.receive(cx, queues, packet),
+        }
+    }
+
+    /// After [`Heard::Flushing`]: the Flush, which need not be the packet that led to it.
+    pub fn take_flush(&mut self, packet: &Incoming<'_>) -> Header {
+        let held = if let Self::Selective(rc) = self { rc.take_flush() } else { None };
+        held.unwrap_or(*packet.header)
+    }
+
+    /// An ACK of all the requests that have been taken, unless it would overtake responses that it must not.
+    pub fn plain_ack(&self, cx: &Cx<'_, impl Host>) -> Option<Header> {
+        match self {
+            Self::GoBackN(rc) => rc.plain_ack(cx),
+            Self::Selective(rc) => Some(rc.plain_ack(cx)),
+            _ => None,
         }
     }
 

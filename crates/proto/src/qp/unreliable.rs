@@ -91,7 +91,7 @@ impl Unreliable {
         };
         self.assembler = Assembler::Idle;
         match refusal {
-            Refusal::NotReady | Refusal::Busy => cx.counters.dropped_no_resource += 1,
+            Refusal::NotReady | Refusal::Busy | Refusal::Flushing => cx.counters.dropped_no_resource += 1,
             Refusal::Fatal(Failure::RemoteAccess(_) | Failure::ImmediateAccess(_)) => {
                 cx.counters.dropped_key += 1
             }

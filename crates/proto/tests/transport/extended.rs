@@ -1,10 +1,12 @@
 //! XRC, Atomic Write and Flush: random programs over random networks, and what they look like on the wire.
 
 use fastrand::Rng;
-use veroce_proto::{Access, Failure, Operation, QpState, ReceiveRequest, Remote, SendRequest, Sge, Status};
+use veroce_proto::{
+    Access, Failure, Fault, Flushed, Operation, QpState, ReceiveRequest, Remote, SendRequest, Sge, Status,
+};
 use veroce_wire::{Header, Kind, Opcode, Protocol, Service};
 
-use crate::rig::{ALL, MTU, PROTOCOLS, Pair, Setup, Side, Verdict, ms, packets, psn, us};
+use crate::rig::{ALL, Flushing, MTU, PROTOCOLS, Pair, Setup, Side, Verdict, ms, packets, psn, us};
 
 const SRQS: [u32; 3] = [0, 0x01_0002, 0xFF_FFFF];
 const MEMORY: u32 = 512 << 10;
@@ -88,6 +90,15 @@ fn run(mut pair: Pair, rng: &mut Rng) {
             pair.run_for(lag);
         }
     }
+    while pair.b.host.is_slow_to_flush && pair.a.statuses().len() < count as usize {
+        pair.run_until(|pair| {
+            pair.b.host.flushing == Flushing::Started || pair.a.statuses().len() == count as usize
+        });
+        if pair.b.host.flushing == Flushing::Started {
+            pair.run_for(us([0, 30, 5000][rng.usize(..3)]));
+            pair.end_flush(Ok(Flushed::Now));
+        }
+    }
     pair.run_until_idle();
     assert_eq!(pair.a.statuses(), vec![Status::Success; count as usize]);
     assert!(pair.a.host.bytes == ours && pair.b.host.bytes == theirs && pair.b.host.flushed == flushed);
@@ -115,11 +126,62 @@ fn random_programs_equal_their_run_in_sequence() {
         let (protocol, service) =
             (PROTOCOLS[seed as usize % 2], if seed % 3 == 0 { Service::Rc } else { Service::Xrc });
         let mut pair = pair(protocol, service);
+        pair.b.host.is_slow_to_flush = seed % 4 >= 2;
         let (link, mut share) = (&mut pair.link, |most: f64| most * f64::from(rng.u8(..3)) / 2.0);
         (link.faults.loss, link.faults.reorder, link.faults.duplicate) = (share(0.2), share(0.3), share(0.2));
         (link.faults.trim, link.faults.lateness, link.rng) = (share(0.1), us(100), Rng::with_seed(seed));
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| run(pair, &mut rng)));
         assert!(outcome.is_ok(), "{service} in {protocol:?} fails with seed {seed}");
+    }
+}
+
+/// A pair whose Flush has begun, with an Atomic Write, a long Write and a second Flush behind it.
+fn flushing(protocol: Protocol) -> Pair {
+    let mut pair = Pair::new(protocol).warmed_up();
+    pair.b.register(ALL, 0, MEMORY.into(), Access::FULL | Access::FLUSH);
+    pair.b.host.is_slow_to_flush = true;
+    let at = Remote { address: 0, rkey: ALL };
+    let flush = Operation::Flush { at, len: Some(8), placement: Access::FLUSH };
+    pair.a.post(flush, 0);
+    pair.a.post(Operation::AtomicWrite(at), 8);
+    pair.a.post(Operation::Write(at.offset(8)), packets(8));
+    pair.a.post(flush, 0);
+    pair.run_until(|pair| pair.b.host.flushing == Flushing::Started);
+    pair
+}
+
+#[test]
+fn a_slow_flush_holds_later_requests_back_and_outlasts_the_requesters_timeout() {
+    for protocol in PROTOCOLS {
+        let mut pair = flushing(protocol);
+        let before = pair.b.host.bytes.clone();
+        pair.run_for(pair.a.qp().patience().unwrap() * 10);
+        assert_eq!((pair.a.statuses(), pair.b.host.bytes == before), (vec![], true), "{protocol}");
+        assert!(pair.link.log.len() < 4000, "{} packets in {protocol}", pair.link.log.len());
+        pair.end_flush(Ok(Flushed::Now));
+        // Nothing had to come again.
+        assert_ne!(pair.b.host.bytes[..8], before[..8]);
+        pair.end_flush(Ok(Flushed::Now));
+        pair.run_until_idle();
+        assert_eq!(pair.a.statuses(), [Status::Success; 4]);
+        assert_eq!(pair.b.qp().counters().packets_received, 1 + 11);
+    }
+}
+
+#[test]
+fn nothing_behind_a_slow_flush_is_done_if_that_or_its_qp_fails() {
+    for (protocol, is_qp) in PROTOCOLS.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let mut pair = flushing(protocol);
+        let before = pair.b.host.bytes.clone();
+        pair.run_for(ms(1));
+        if is_qp {
+            pair.b.modify(pair.now, &veroce_proto::QpAttributes::to(QpState::Error)).unwrap();
+        }
+        pair.end_flush(if is_qp { Ok(Flushed::Now) } else { Err(Fault::NotPersisted) });
+        pair.run_until(|pair| pair.a.statuses().len() == 4);
+        let first = if is_qp { Status::RetryExceeded } else { Status::RemoteAccess };
+        assert_eq!(pair.a.statuses(), [first, Status::Flushed, Status::Flushed, Status::Flushed]);
+        assert!(pair.b.host.bytes == before);
     }
 }
 

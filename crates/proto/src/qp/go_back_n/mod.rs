@@ -5,7 +5,7 @@ mod responder;
 
 use requester::Requester;
 use responder::Responder;
-use veroce_wire::{Header, Kind, Nak, Psn};
+use veroce_wire::{Header, Kind, Nak, Psn, Syndrome};
 
 use super::echo::Echo;
 use super::{Cx, Demand, Heard, Link, Queues, earliest};
@@ -49,11 +49,15 @@ impl GoBackN {
             }
             kind if kind.is_request() => {
                 self.echo.on_data(cx, packet, true);
-                self.responder.receive(cx, &mut queues.receives, packet)?;
+                return self.responder.receive(cx, &mut queues.receives, packet);
             }
             _ => return self.requester.receive(cx, (&mut queues.sends, &mut self.echo), packet),
         }
         Ok(Heard::Taken)
+    }
+
+    pub fn plain_ack(&self, cx: &Cx<'_, impl Host>) -> Option<Header> {
+        (!self.responder.has_next()).then(|| self.responder.header(cx, Syndrome::ACK))
     }
 
     #[inline]

@@ -9,6 +9,7 @@ use crate::congestion::{Loss, LossCause};
 use crate::peer::{Load, Packets, PathId, Peer, cost};
 use crate::qp::access::{self, Places};
 use crate::qp::echo::Echo;
+use crate::qp::flush_wait::FLUSHING_ACK_LAG;
 use crate::qp::retry::Retry;
 use crate::qp::send_queue::SendQueue;
 use crate::qp::{Cx, Heard, Link, SHORT_PACKETS};
@@ -213,8 +214,11 @@ impl Requester {
         cx.counters.becns_received += u64::from(header.bth.becn);
         cx.peer.begin_ack(header, packet.envelope.source_port);
         let outcome = if is_old {
-            // Going back makes several duplicates, whether the first answer was late or lost.
-            cx.peer.rtt.on_duplicate(&cx.link.settings.platform, false);
+            // Going back makes several duplicates, whether the first answer was late or lost. Those that a slow
+            // Flush draws say nothing of the path.
+            if psn + FLUSHING_ACK_LAG != self.unacked || !sends.is_flush_at(self.unacked) {
+                cx.peer.rtt.on_duplicate(&cx.link.settings.platform, false);
+            }
             self.retry.postpone(cx.now);
             cx.counters.dropped_duplicate += 1;
             Ok(())

@@ -5,13 +5,13 @@ use std::collections::VecDeque;
 use veroce_wire::{Aeth, Header, Kind, Msn, Nak, Opcode, Psn, Syndrome};
 
 use crate::peer::cost;
-use crate::qp::Cx;
 use crate::qp::access::{self, Refusal};
 use crate::qp::answer::Answer;
 use crate::qp::assembler::{Assembler, OUT_OF_ORDER};
 use crate::qp::echo::Echo;
 use crate::qp::receive_queue::ReceiveQueue;
 use crate::qp::retry::AckDue;
+use crate::qp::{Cx, Heard};
 use crate::{Access, Failure, Host, Incoming, MAX_READS, Payload};
 
 #[derive(Debug)]
@@ -68,7 +68,7 @@ impl Responder {
         cx: &mut Cx<'_, impl Host>,
         receives: &mut ReceiveQueue,
         packet: &Incoming<'_>,
-    ) -> Result<(), Failure> {
+    ) -> Result<Heard, Failure> {
         let header = packet.header;
         if header.bth.psn.is_after(self.expected) {
             cx.counters.dropped_sequence += 1;
@@ -89,6 +89,10 @@ impl Responder {
                     cx.counters.dropped_no_resource += 1;
                     (self.nak, self.has_refused) = (Some(Syndrome::Rnr(cx.link.rnr_timer)), true);
                 }
+                Err(Refusal::Flushing) => {
+                    self.nak = None;
+                    return Ok(Heard::Flushing);
+                }
                 Err(Refusal::Busy) => cx.counters.dropped_no_resource += 1,
                 Err(Refusal::Fatal(failure)) if self.responses.is_empty() => return Err(failure),
                 Err(Refusal::Fatal(failure)) => {
@@ -96,7 +100,7 @@ impl Responder {
                 }
             }
         }
-        Ok(())
+        Ok(Heard::Taken)
     }
 
     /// Executes the expected packet, and returns the PSNs that it takes.
@@ -248,7 +252,7 @@ impl Responder {
             .then(|| self.header(cx, nak.map_or(Syndrome::ACK, Syndrome::Nak)))
     }
 
-    fn header(&self, cx: &Cx<'_, impl Host>, syndrome: Syndrome) -> Header {
+    pub fn header(&self, cx: &Cx<'_, impl Host>, syndrome: Syndrome) -> Header {
         let psn = if syndrome == Syndrome::ACK {
             self.expected - 1
         } else {

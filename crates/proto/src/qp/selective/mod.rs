@@ -84,6 +84,14 @@ impl Selective {
         Ok(Heard::Taken)
     }
 
+    pub fn take_flush(&mut self) -> Option<Header> {
+        self.responder.flush.take().map(|header| *header)
+    }
+
+    pub fn plain_ack(&self, cx: &Cx<'_, impl Host>) -> Header {
+        self.responder.requests.header(cx, Syndrome::ACK)
+    }
+
     #[inline]
     pub fn expects(&self, train: &Train<'_>) -> bool {
         let is_request = train.first.bth.opcode.kind().is_request();

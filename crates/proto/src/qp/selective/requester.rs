@@ -8,6 +8,7 @@ use super::window::Window;
 use crate::peer::Peer;
 use crate::qp::access::{self, Places};
 use crate::qp::echo::Echo;
+use crate::qp::flush_wait::FLUSHING_ACK_LAG;
 use crate::qp::request::read_response_opcode;
 use crate::qp::retry::{AckDue, Retry};
 use crate::qp::send_queue::SendQueue;
@@ -131,6 +132,9 @@ impl Requester {
         let (psn, before) = (header.bth.psn, self.sender.scoreboard.unacked());
         if self.sender.on_ack(cx, packet) == Heard::Refused {
             return Ok(Heard::Refused);
+        }
+        if psn + FLUSHING_ACK_LAG == before && sends.is_flush_at(before) {
+            self.sender.retry.postpone(cx.now);
         }
         // A responder that is busy with other QPs answers a prompt with a plain ACK.
         let is_plain =

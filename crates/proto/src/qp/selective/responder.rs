@@ -43,6 +43,8 @@ pub(super) struct Responder {
     owes_rnr: bool,
     /// Packet aPSN + 1 has failed for good, so nothing more is taken.
     is_failing: bool,
+    /// Packet aPSN + 1, from when the host leaves that Flush for later until the QP takes it over.
+    pub flush: Option<Box<Header>>,
     responses: Responses,
     pub sender: Sender,
 }
@@ -57,6 +59,7 @@ impl Responder {
             refused: None,
             owes_rnr: false,
             is_failing: false,
+            flush: None,
             responses: Responses::new(first, Msn::new(messages) + 1),
             sender: Sender::new(first),
         }
@@ -78,7 +81,7 @@ impl Responder {
         if !self.is_well_numbered(cx.link, receives, packet.header, packet.payload) {
             return Heard::refused(&mut cx.counters.dropped_malformed);
         }
-        self.take(cx, (receives, echo), packet).map(|()| Heard::Taken)
+        self.take(cx, (receives, echo), packet)
     }
 
     #[inline]
@@ -87,7 +90,7 @@ impl Responder {
         cx: &mut Cx<'_, impl Host>,
         (receives, echo): (&mut ReceiveQueue, &mut Echo),
         packet: &Incoming<'_>,
-    ) -> Result<(), Failure> {
+    ) -> Result<Heard, Failure> {
         let (header, payload) = (packet.header, packet.payload);
         let psn = header.bth.psn;
         self.sender.revive(cx.now);
@@ -100,12 +103,15 @@ impl Responder {
             if header.bth.ack_request && self.requests.ack != AckDue::No {
                 self.requests.ack = AckDue::Now;
             }
-            return if psn == self.requests.next() { self.refuse_in_turn(cx, receives) } else { Ok(()) };
+            if psn == self.requests.next() {
+                self.refuse_in_turn(cx, receives)?;
+            }
+            return Ok(Heard::Taken);
         }
         self.refused.take_if(|(refused, ..)| *refused == psn);
         self.requests.mark(cx, echo, packet);
         if psn != self.requests.next() {
-            return Ok(());
+            return Ok(Heard::Taken);
         }
         self.owes_rnr = false;
         let (mut outcome, mut xrc_srq) = (Ok(()), header.xrc_srq);
@@ -118,12 +124,17 @@ impl Responder {
             xrc_srq = self.held.front().map_or(xrc_srq, |held| held.header.xrc_srq);
             outcome = self.finish_held(cx, receives);
         }
-        if let Err(failure) = outcome {
-            self.requests.unmark_next();
-            (self.refused, self.is_failing) = (Some((self.requests.next(), failure.into(), xrc_srq)), true);
-        }
         self.placement.forget_before(self.requests.next());
-        self.refuse_in_turn(cx, receives)
+        if let Err(refusal) = outcome {
+            self.requests.unmark_next();
+            if matches!(refusal, Refusal::Flushing) {
+                // It is counted when it is taken again.
+                cx.counters.packets_received -= 1;
+                return Ok(Heard::Flushing);
+            }
+            (self.refused, self.is_failing) = (Some((self.requests.next(), refusal, xrc_srq)), true);
+        }
+        self.refuse_in_turn(cx, receives).map(|()| Heard::Taken)
     }
 
     /// Places a train of a Send or a Write, if it is the next and nothing about it is amiss.
@@ -243,7 +254,7 @@ impl Responder {
         &mut self,
         cx: &mut Cx<'_, impl Host>,
         receives: &mut ReceiveQueue,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), Refusal> {
         let psn = self.requests.next();
         let is_due = self.held.front().is_some_and(|held| held.header.bth.psn == psn);
         let Some(held) = is_due.then(|| self.held.pop_front()).flatten() else {
@@ -251,7 +262,7 @@ impl Responder {
             return Ok(());
         };
         let (header, unplaced) = (&held.header, &held.unplaced[..]);
-        let outcome = receives.select(cx, header.xrc_srq).and_then(|()| {
+        let outcome = receives.select(cx, header.xrc_srq).map_err(Refusal::from).and_then(|()| {
             if header.bth.opcode.kind() == Kind::Write && !unplaced.is_empty() {
                 // The region may have gone while the packet waited.
                 let place = access::write(cx, header, header.reth)?;
@@ -272,13 +283,13 @@ impl Responder {
         receives: &mut ReceiveQueue,
         (header, payload): (&Header, &[u8]),
         payload_len: u32,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), Refusal> {
         let opcode = header.bth.opcode;
         let is_in_order = header.msn == self.requests.msn + 1
             && offset(cx.link, header) / cx.link.mtu.bytes() == self.requests.next_po
             && (!takes_receive(opcode) || header.rq_msn == receives.msn);
         if !is_in_order {
-            return Err(Failure::InvalidRequest("its MSN, RQMSN or packet offset is out of order"));
+            return Err(Failure::InvalidRequest("its MSN, RQMSN or packet offset is out of order").into());
         }
         if takes_receive(opcode) {
             receives.complete(cx, header, offset(cx.link, header) + payload_len, None)?;
@@ -286,6 +297,9 @@ impl Responder {
             let (psn, placement) = (header.bth.psn, &mut self.placement);
             let answer = Answer::execute(cx, (header, payload), self.responses.unanswered(), |cx, place| {
                 placement.store(cx, (psn, psn), place, payload, true)
+            })
+            .inspect_err(|refusal| {
+                self.flush = matches!(refusal, Refusal::Flushing).then(|| Box::new(*header))
             })?;
             self.responses.push(cx.link.mtu, header, answer);
         }
@@ -314,7 +328,7 @@ impl Responder {
                 self.owes_rnr = has_queue && receives.claim(cx.host, 0).is_err();
                 self.refused = None;
             }
-            Refusal::Busy => {}
+            Refusal::Busy | Refusal::Flushing => {}
         }
         Ok(())
     }

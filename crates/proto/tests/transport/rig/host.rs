@@ -3,8 +3,8 @@
 use std::collections::{HashMap, VecDeque};
 
 use veroce_proto::{
-    Access, Atomic, Bind, Completion, Driver, Event, Fault, Host, Instant, Memory, Outgoing, Payload, Place,
-    Pool, QpId, ReceiveRequest,
+    Access, Atomic, Bind, Completion, Driver, Event, Fault, Flushed, Host, Instant, Memory, Outgoing,
+    Payload, Place, Pool, QpId, ReceiveRequest,
 };
 
 use super::{Frame, Side};
@@ -34,6 +34,13 @@ pub struct XrcSrq {
     pub completions: Vec<Completion>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flushing {
+    No,
+    Started,
+    Ended(Result<Flushed, Fault>),
+}
+
 pub struct CheckedHost {
     side: Side,
     pub bytes: Vec<u8>,
@@ -49,6 +56,9 @@ pub struct CheckedHost {
     selected_srq: Option<u32>,
     /// What each range held as it was flushed.
     pub flushed: Vec<Vec<u8>>,
+    /// Whether it leaves Flushes for later, and how far the present one has come.
+    pub is_slow_to_flush: bool,
+    pub flushing: Flushing,
     pool: Pool,
 }
 
@@ -67,6 +77,8 @@ impl CheckedHost {
             xrc_srqs: HashMap::new(),
             selected_srq: None,
             flushed: Vec::new(),
+            is_slow_to_flush: false,
+            flushing: Flushing::No,
             pool: Pool::default(),
         }
     }
@@ -151,13 +163,22 @@ impl Memory for CheckedHost {
         original
     }
 
-    fn flush(&mut self, rkey: u32, range: Option<(u64, u32)>, placement: Access) -> Result<(), Fault> {
+    fn flush(&mut self, rkey: u32, range: Option<(u64, u32)>, placement: Access) -> Result<Flushed, Fault> {
         let region = self.regions.get(&rkey).ok_or(Fault::UnknownKey)?;
         let (address, len) = range.unwrap_or((region.start, region.len as u32));
         let place = self.locate(rkey, address, len, placement)?;
+        match std::mem::replace(&mut self.flushing, Flushing::No) {
+            Flushing::Ended(outcome) => return outcome,
+            Flushing::Started => panic!("a Flush began before the last had ended"),
+            Flushing::No => {}
+        }
         let bytes = self.at(place).to_vec();
         self.flushed.push(bytes);
-        Ok(())
+        if !self.is_slow_to_flush {
+            return Ok(Flushed::Now);
+        }
+        self.flushing = Flushing::Started;
+        Ok(Flushed::Later)
     }
 
     fn bind(&mut self, bind: &Bind) -> Result<(), Fault> {

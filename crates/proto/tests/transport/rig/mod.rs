@@ -6,10 +6,10 @@ mod node;
 
 use std::time::Duration;
 
-pub use host::{Deed, Region};
+pub use host::{Deed, Flushing, Region};
 pub use link::{Faults, Frame, Link, Seen, Side, Verdict};
 pub use node::{ALL, Node, QKEY};
-use veroce_proto::{Instant, Mtu, Peering, QpAttributes, QpSpec, Route, Settings};
+use veroce_proto::{Fault, Flushed, Instant, Mtu, Peering, QpAttributes, QpSpec, Route, Settings};
 use veroce_wire::{Header, Protocol, Psn, Service};
 
 /// The path MTU of a conversation, unless it chooses another.
@@ -186,6 +186,13 @@ impl Pair {
         let limit = self.now + FOR_EVER;
         while self.step(limit) {}
         assert_eq!([self.a.deadline(), self.b.deadline()], [None; 2], "a QP never went idle");
+    }
+
+    /// Ends the Flush that `b`'s host has left for later.
+    #[track_caller]
+    pub fn end_flush(&mut self, outcome: Result<Flushed, Fault>) {
+        assert_eq!(std::mem::replace(&mut self.b.host.flushing, Flushing::Ended(outcome)), Flushing::Started);
+        self.b.endpoint.on_flushed(self.now, self.b.id, &mut self.b.host);
     }
 
     /// Gives the QPs a round trip to go by, and forgets the packets and the completion that it took.
