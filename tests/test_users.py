@@ -1,5 +1,6 @@
 """Users who share an address. Root comes first, and so has ports 4791 and 4794."""
 
+import json
 import re
 import signal
 
@@ -98,6 +99,21 @@ def test_behind_a_firewall_a_later_user_is_relayed(make_lab, verdict):
     # No datagram is resent, so this also shows that none was lost while the port was tried.
     pingpong(lab.b, lab.a, "ibv_ud_pingpong")
     assert refused() > 0
+
+
+def test_both_users_take_up_an_address_that_is_added_later(make_lab):
+    host = make_lab("direct").b
+    first = come_first(host)
+    later = host.start("veroce", "run", "--", "ibv_rc_pingpong", "-g", 0, "-e", "-p", PORT)
+    later.wait_for_port(PORT)
+    host.run("ip", "address", "add", "10.78.2.9/16", "dev", "eth0", root=True)
+
+    def lists_it(root):
+        devices = json.loads(host.run("veroce", "stat", "--json", root=root).stdout)["devices"]
+        return devices and all("10.78.2.9" in device["addresses"] for device in devices)
+
+    first.wait_until(lambda: lists_it(True), "seeing the address")
+    later.wait_until(lambda: lists_it(False), "seeing the address")
 
 
 TAKE = """

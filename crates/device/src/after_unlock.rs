@@ -1,7 +1,8 @@
-//! Work that may block, put off by a thread that holds a shard's lock until it lets go: log lines, pcap writes, and
-//! waits for a full socket.
+//! Work that may block, put off by a thread that holds a shard's lock until it lets go: reports, pcap writes,
+//! waits for a full socket, freeing a region and starting a stand-in.
 
 use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -19,29 +20,32 @@ type Job = (Option<Key>, Box<dyn FnOnce()>);
 static THREADS: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
-    static JOBS: RefCell<Vec<Job>> = const { RefCell::new(Vec::new()) };
+    /// It has no destructor, which would run before the exit handlers that need it. Each run leaves it with no memory.
+    static JOBS: ManuallyDrop<RefCell<Vec<Job>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
     /// An exit from a signal handler must not wait for the job that it interrupted.
     static IS_RUNNING: Cell<bool> = const { Cell::new(false) };
 }
 
 #[cold]
 pub(crate) fn schedule(key: Option<Key>, job: impl FnOnce() + 'static) {
-    let mut job = Some(Box::new(job) as Box<dyn FnOnce()>);
-    _ = JOBS.try_with(|jobs| {
+    JOBS.with(|jobs| {
+        // Only an exit from a signal handler finds it in use.
         let Ok(mut jobs) = jobs.try_borrow_mut() else { return };
         THREADS.fetch_add(jobs.is_empty().into(), Relaxed);
         jobs.retain(|(other, _)| key.is_none() || *other != key);
-        jobs.extend(job.take().map(|job| (key, job)));
+        jobs.push((key, Box::new(job)));
     });
-    // Exit handlers run after their thread's storage has gone.
-    job.filter(|_| !IS_RUNNING.get()).into_iter().for_each(|job| job());
 }
 
 /// Whether the calling thread has any.
 #[inline]
 pub(crate) fn has_jobs() -> bool {
-    THREADS.load(Relaxed) > 0
-        && JOBS.try_with(|jobs| jobs.try_borrow().is_ok_and(|it| !it.is_empty())) == Ok(true)
+    THREADS.load(Relaxed) > 0 && JOBS.with(|jobs| jobs.try_borrow().is_ok_and(|it| !it.is_empty()))
+}
+
+/// Whether the calling thread has any, or is inside one.
+pub(crate) fn is_busy() -> bool {
+    has_jobs() || IS_RUNNING.get()
 }
 
 /// The calling thread has let go of its last shard.
@@ -55,9 +59,11 @@ pub(crate) fn run() {
 #[cold]
 fn run_each() {
     if !IS_RUNNING.replace(true) {
-        let jobs = JOBS.take();
-        THREADS.fetch_sub(1, Relaxed);
-        jobs.into_iter().for_each(|(_, job)| job());
+        while has_jobs() {
+            let jobs = JOBS.with(|jobs| jobs.take());
+            THREADS.fetch_sub(1, Relaxed);
+            jobs.into_iter().for_each(|(_, job)| job());
+        }
         IS_RUNNING.set(false);
     }
 }

@@ -1,10 +1,16 @@
 //! Says why something failed, since verbs returns only a number: as a `tracing` event, and on standard error.
 
 use std::os::fd::AsFd;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::{after_unlock, process};
+
+/// The reports that threads have put off until they hold no lock.
+static UNWRITTEN: AtomicU32 = AtomicU32::new(0);
 
 /// Reports `text`, whose later lines start with `help:`. It never waits for standard error.
 #[cold]
@@ -15,15 +21,64 @@ pub fn report(text: &str, is_quiet: bool) {
     }
 }
 
-/// The same under a shard's lock. A subscriber may block, so it gets its event afterwards. Standard error's line goes at
-/// once, or a program that learnt of the failure could exit before it.
+/// The same for a thread that holds a shard's lock. Both happen once it has let go.
 #[cold]
 pub(crate) fn report_under_lock(text: &str, is_quiet: bool) {
-    if !is_quiet {
-        print(&format!("error: {text}"));
-    }
     let text = text.to_owned();
-    after_unlock::schedule(None, move || trace_error(&text));
+    report_later(move || text, is_quiet);
+}
+
+/// The same, with a text that is slow to make.
+#[cold]
+pub(crate) fn report_later(text: impl FnOnce() -> String + 'static, is_quiet: bool) {
+    print_later(text, "error", is_quiet, trace_error);
+}
+
+/// A [`note`] for a thread that holds a lock.
+#[cold]
+pub(crate) fn note_under_lock(text: String, is_quiet: bool) {
+    print_later(move || text, "note", is_quiet, trace_note);
+}
+
+fn print_later(text: impl FnOnce() -> String + 'static, kind: &'static str, is_quiet: bool, trace: fn(&str)) {
+    UNWRITTEN.fetch_add(1, Relaxed);
+    after_unlock::schedule(None, move || {
+        let text = text();
+        if !is_quiet {
+            print(&format!("{kind}: {text}"));
+        }
+        _ = UNWRITTEN.fetch_update(Release, Relaxed, |count| count.checked_sub(1));
+        // A subscriber may block, and nobody waits for that.
+        trace(&text);
+    });
+}
+
+/// Gives other threads time to write what they have put off. It is for a thread that holds no lock, and is about to
+/// exit or to tell the program of a failure, on which that may abort. A signal handler may call it.
+#[cold]
+pub(crate) fn await_unwritten() {
+    const PAUSE: Duration = Duration::from_millis(1);
+    const PAUSES: u32 = 10_000;
+    // It may have interrupted its own report.
+    if UNWRITTEN.load(Acquire) == 0 || after_unlock::is_busy() {
+        return;
+    }
+    for _ in 0..PAUSES {
+        std::thread::sleep(PAUSE);
+        if UNWRITTEN.load(Acquire) == 0 {
+            return;
+        }
+    }
+    forget_unwritten();
+}
+
+/// Nobody is to wait for them any more: they are stuck, or a parent process's.
+pub(crate) fn forget_unwritten() {
+    UNWRITTEN.store(0, Relaxed);
+}
+
+fn trace_note(text: &str) {
+    tracing::info!(target: "veroce", "{text}");
 }
 
 fn trace_error(text: &str) {
@@ -34,7 +89,7 @@ fn trace_error(text: &str) {
 /// Reports something that is no failure.
 #[cold]
 pub fn note(text: &str, is_quiet: bool) {
-    tracing::info!(target: "veroce", "{text}");
+    trace_note(text);
     if !is_quiet {
         print(&format!("note: {text}"));
     }

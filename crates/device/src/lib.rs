@@ -33,6 +33,7 @@
 
 mod after_unlock;
 mod api;
+mod closing;
 pub mod cm;
 pub mod control;
 #[doc(hidden)]

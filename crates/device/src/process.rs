@@ -15,10 +15,10 @@ use nix::sys::time::TimeSpec;
 use veroce_proto::Settings;
 use veroce_wire::Protocol;
 
-use crate::engine::Engine;
 use crate::shards::Shards;
+use crate::shared::{Guard, Shared};
 use crate::testing::plan::{self, Plan};
-use crate::{Error, Interface};
+use crate::{Error, Interface, closing, diagnostics};
 
 /// Engines, each under a description of all that its network was opened with.
 type Engines = Vec<(String, Weak<Shards>)>;
@@ -86,6 +86,7 @@ extern "C" fn after_fork() {
 
 extern "C" fn after_fork_in_child() {
     GENERATION.fetch_add(1, Relaxed);
+    diagnostics::forget_unwritten();
     if let Ok(Some((mut engines, mut plan))) = FORKING.try_with(RefCell::take) {
         engines.clear();
         plan.restart();
@@ -94,7 +95,7 @@ extern "C" fn after_fork_in_child() {
 
 /// A program may exit with its QPs open and an acknowledgment still owed.
 extern "C" fn at_exit() {
-    visit_at_exit(Engine::say_farewell);
+    visit_at_exit(|shard| closing::say_farewell(|| lock_at_exit(shard)));
 }
 
 /// Sends the acknowledgments that were waiting for a reply, for a process that is about to end with no exit handlers.
@@ -102,28 +103,36 @@ extern "C" fn at_exit() {
 pub fn before_abrupt_exit() {
     // The child of a `vfork` shares our memory, and none of our threads or descriptors.
     if OWNER.load(Relaxed) == std::process::id() {
-        visit_at_exit(|engine| {
-            engine.flush_posts(engine.clock.now());
-            engine.pay_acks(engine.clock.now());
+        visit_at_exit(|shard| {
+            let mut engine = lock_at_exit(shard)?;
+            let now = engine.clock.now();
+            engine.flush_posts(now);
+            engine.pay_acks(now);
+            Some(engine)
         });
     }
 }
 
 /// The exit may come from a signal handler that interrupted a call of ours, so no lock is waited on for long.
-fn visit_at_exit(visit: fn(&mut Engine)) {
+fn lock_at_exit(shard: &Shared) -> Option<Guard<'_>> {
     const TRIES: u32 = 200;
+    let pause = || std::thread::sleep(Duration::from_micros(100));
+    (0..TRIES).find_map(|_| shard.try_lock().ok_or_else(pause).ok())
+}
+
+fn visit_at_exit(visit: fn(&Shared) -> Option<Guard<'_>>) {
     let Ok(engines) = ENGINES.try_lock() else { return };
     for running in engines.iter().filter_map(|(_, engine)| engine.upgrade()) {
-        let pause = || std::thread::sleep(Duration::from_micros(100));
         // The first goes last, since its CM disconnects.
         for shard in running.iter().skip(1).chain([running.first()]) {
-            if let Some(mut engine) = (0..TRIES).find_map(|_| shard.try_lock().ok_or_else(pause).ok()) {
-                visit(&mut engine);
+            if let Some(engine) = visit(shard) {
                 engine.resources.network.finish_capture();
             }
         }
         std::mem::forget(running);
     }
+    drop(engines);
+    diagnostics::await_unwritten();
 }
 
 /// Has `update` called, on a thread of its own, after any of the host's interfaces has changed. Only the first call counts.

@@ -15,7 +15,7 @@ use veroce_proto::Instant;
 use crate::engine::Clock;
 use crate::moderation::Moderation;
 use crate::shared::{Shared, Watch};
-use crate::{Error, process};
+use crate::{Error, closing, process};
 
 /// Naps start short, and double for as long as the program keeps polling.
 const MIN_NAP: Duration = Duration::from_micros(50);
@@ -47,11 +47,10 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        let Ok(mut engine) = self.shared.lock() else {
+        let Some(mut engine) = closing::say_farewell(|| self.shared.lock().ok()) else {
             // After a fork the thread is not here, and the engine may be in any state.
             return std::mem::forget((self.thread.take(), Arc::clone(&self.shared)));
         };
-        engine.say_farewell();
         engine.state().watch = Watch::Ended;
         drop(engine);
         _ = self.shared.bell.write(1);

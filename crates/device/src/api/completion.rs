@@ -6,14 +6,14 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use veroce_proto::Completion;
+use veroce_proto::{Completion, Status};
 
 use super::home::Home;
 use crate::engine::{Cq, Moderation};
 use crate::mailbox::Mailbox;
 use crate::shards::Forwarder;
 use crate::shared::{Guard, Shared};
-use crate::{Device, Error, limits};
+use crate::{Device, Error, diagnostics, limits};
 
 /// The completions that are taken under the lock at a time.
 const HANDFUL: usize = 32;
@@ -131,6 +131,12 @@ impl CompletionQueue {
     pub fn poll(&self, max: usize, mut take: impl FnMut(Completion)) -> Result<usize, Error> {
         let (shared, key) = self.0.home.get();
         let (mut taken, mut has_yielded) = (0, false);
+        let mut take = |completion: Completion| {
+            if completion.status != Status::Success {
+                diagnostics::await_unwritten();
+            }
+            take(completion);
+        };
         loop {
             let mut engine = shared.lock_politely()?;
             let mut idle_polls = 0;

@@ -14,7 +14,7 @@ use crate::engine::{Clock, Reporter};
 use crate::mailbox::Mailbox;
 use crate::shards::Shards;
 use crate::shared::{Guard, Shared};
-use crate::{DeviceCounters, Error, Event, Interface, process};
+use crate::{DeviceCounters, Error, Event, Interface, diagnostics, process};
 
 /// An open device. Clones are the same handle.
 ///
@@ -124,7 +124,8 @@ impl Device {
 
     /// The next event, if there is one within `timeout`.
     pub fn next_event(&self, timeout: Duration) -> Option<Event> {
-        self.0.events.pop(Some(timeout)).filter(|_| !self.shared().is_inherited())
+        let event = self.0.events.pop(Some(timeout)).filter(|_| !self.shared().is_inherited());
+        event.inspect(|_| diagnostics::await_unwritten())
     }
 
     #[inline]

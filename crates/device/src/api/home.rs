@@ -55,8 +55,12 @@ impl Home {
     ) -> Result<(), Error> {
         if self.settled.get().is_none() {
             let mut first = self.origin.0.lock()?;
-            let key =
-                if shard.index > 0 { relocate(&mut first, self.origin.1, &mut shard.lock()?) } else { None };
+            let mut key = None;
+            if shard.index > 0 {
+                let mut engine = shard.lock()?;
+                key = relocate(&mut first, self.origin.1, &mut engine);
+                engine.drop_nested();
+            }
             _ = self.settled.set(key.map_or_else(|| self.origin.clone(), |key| (Arc::clone(shard), key)));
         }
         Ok(())

@@ -24,7 +24,6 @@ pub struct MemoryRegion {
     domain: ProtectionDomain,
     key: u32,
     grant: Grant,
-    /// It outlasts the entries, so that as a rule the memory is unmapped under no lock.
     region: Arc<Region>,
 }
 
@@ -37,8 +36,11 @@ pub struct ForeignRegion {
 
 impl ProtectionDomain {
     /// Makes a region of `len` zero bytes, aligned to a page.
+    ///
+    /// Its pages are brought in at once, unless it has `ON_DEMAND` or the process would then have over 256 MiB of such.
     pub fn allocate(&self, len: usize, access: Access) -> Result<MemoryRegion, Error> {
-        let buffer = Buffer::new(len)?;
+        let buffer =
+            if access.contains(Access::ON_DEMAND) { Buffer::new(len) } else { Buffer::populated(len) }?;
         let grant = self.grant(buffer.address(), len, buffer.address() as u64, access)?;
         let region = Arc::new(Region::owning(buffer));
         let key = self.add_region(&Entry::region(grant, Arc::clone(&region)))?;
@@ -150,7 +152,8 @@ impl MemoryRegion {
 
     /// Copies from it, at `offset`.
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), Error> {
-        self.touch(offset, out.len(), (Some(out.as_ptr().addr()), false), |address, piece| {
+        memory::fault_in_to_write(out);
+        self.touch(offset, out.len(), false, |address, piece| {
             // SAFETY: `touch` holds the locks, and has checked that the bytes are within our own buffer.
             unsafe { memory::load(address, &mut out[piece]) }
         })
@@ -158,7 +161,8 @@ impl MemoryRegion {
 
     /// Copies to it, at `offset`.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
-        self.touch(offset, bytes.len(), (Some(bytes.as_ptr().addr()), true), |address, piece| {
+        memory::fault_in(bytes);
+        self.touch(offset, bytes.len(), true, |address, piece| {
             // SAFETY: `touch` holds the locks, and has checked that the bytes are within our own buffer.
             unsafe { memory::store(address, &bytes[piece]) }
         })
@@ -168,9 +172,7 @@ impl MemoryRegion {
     pub fn fill(&self, range: impl RangeBounds<usize>, byte: u8) -> Result<(), Error> {
         let (start, len) = self.resolve(range);
         // SAFETY: `touch` holds the locks, and has checked that the bytes are within our own buffer.
-        self.touch(start, len, (None, true), |address, piece| unsafe {
-            memory::fill(address, piece.len(), byte)
-        })
+        self.touch(start, len, true, |address, piece| unsafe { memory::fill(address, piece.len(), byte) })
     }
 
     /// A copy of part of it.
@@ -208,13 +210,13 @@ impl MemoryRegion {
         if self.domain.device().shared().is_inherited() { Err(Error::Forked) } else { Ok(()) }
     }
 
-    /// Gives `access` each piece: its address here, and its place among the `len` bytes. `theirs` is the caller's buffer.
+    /// Gives `access` each piece: its address here, and its place among the `len` bytes.
     #[inline]
     fn touch(
         &self,
         offset: usize,
         len: usize,
-        (theirs, is_write): (Option<usize>, bool),
+        is_write: bool,
         mut access: impl FnMut(u64, Range<usize>) -> Result<(), Unmapped>,
     ) -> Result<(), Error> {
         self.check_range(offset, len)?;
@@ -222,7 +224,6 @@ impl MemoryRegion {
         // Pages are brought in before any lock is taken. For less, that would cost more than the faults could.
         if len >= PIECE {
             _ = memory::check_mapped(address, len, is_write);
-            _ = theirs.map(|theirs| memory::check_mapped(theirs, len, !is_write));
         }
         let writable = self.grant.access.contains(Access::LOCAL_WRITE);
         (0..len).step_by(PIECE).try_for_each(|at| {

@@ -1,6 +1,4 @@
-//! The engine's part in encryption: saying that keys disagree, and not leaving before a handshake has ended.
-
-use std::time::Duration;
+//! The engine's part in encryption: saying that keys disagree.
 
 use veroce_proto::Instant;
 use veroce_seal::ClearPacket;
@@ -9,9 +7,6 @@ use veroce_wire::{Qpn, Service};
 use super::Engine;
 use crate::diagnostics;
 
-/// How long a closing device waits for the handshakes that its last packets need.
-const LINGER: Duration = Duration::from_millis(350);
-const LINGER_STEP: Duration = Duration::from_micros(200);
 /// Strangers can cause messages, so there is a limit to them.
 const MAX_EXPLANATIONS: usize = 32;
 
@@ -49,15 +44,5 @@ impl Engine {
         let is_unheard = counters.packets_received + counters.requests_completed == 0;
         let is_peer = qp.envelope().destination == packet.envelope.source;
         qp.attributes().peer.filter(|_| is_peer && is_unheard).map(Qpn::slot)
-    }
-
-    /// A datagram has completed once it is sent, so its program may end while it still waits for a session.
-    pub(super) fn finish_handshakes(&mut self) {
-        let patience = self.clock.now() + LINGER;
-        while self.resources.network.awaits_handshake() && self.clock.now() < patience {
-            std::thread::sleep(LINGER_STEP);
-            self.progress(true);
-        }
-        self.resources.network.abandon_handshakes();
     }
 }

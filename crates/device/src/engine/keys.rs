@@ -14,7 +14,7 @@ use veroce_wire::Qpn;
 
 use super::windows::{Binding, Window, WindowState, rebind};
 use crate::memory::Buffer;
-use crate::{Error, WindowType};
+use crate::{Error, WindowType, after_unlock};
 
 /// A window's key changes in its low byte as it is bound. The rest names the entry.
 const TAG_BITS: u32 = 8;
@@ -182,10 +182,16 @@ impl KeyTable {
 
     pub fn remove(&mut self, key: u32) {
         self.revoke(key);
-        if let Some(window) = self.entries.remove(&(key >> TAG_BITS)).as_ref().and_then(Entry::as_window) {
-            self.end_access();
-            rebind(window.lock(), None);
-            self.windows -= 1;
+        match self.entries.remove(&(key >> TAG_BITS)).map(|entry| entry.holder) {
+            Some(Holder::Window(window)) => {
+                self.end_access();
+                rebind(window.lock(), None);
+                self.windows -= 1;
+            }
+            Some(Holder::Region { region, .. }) if region.buffer.is_none() => {}
+            // This may be the last hold on its memory, and unmapping takes long.
+            Some(holder) => after_unlock::schedule(None, move || drop(holder)),
+            None => {}
         }
     }
 

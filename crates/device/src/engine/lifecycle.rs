@@ -199,22 +199,16 @@ impl Engine {
         Ok(())
     }
 
-    /// Sends what is posted or owed, and acknowledges everything, for a process that is about to end.
-    pub(crate) fn say_farewell(&mut self) {
+    /// Sends what is posted or owed, acknowledges everything, and ends every connection, as the kernel would for a
+    /// process that exits.
+    pub(crate) fn send_last_words(&mut self) {
         self.kin.is_ending = true;
         let now = self.clock.now();
         self.flush_posts(now);
         self.check(|checker, engine| checker.on_exit(engine));
         self.endpoint.say_farewell(now, &mut self.resources);
         self.resources.network.flush(now);
-        self.end_connections();
-        self.finish_handshakes();
-        // Packets that an impairment delays would otherwise die with the process.
-        let patience = now + std::time::Duration::from_secs(1);
-        while let Some(due) = self.resources.network.deadline().filter(|due| *due < patience) {
-            std::thread::sleep(due - self.clock.now());
-            self.resources.network.flush(self.clock.now());
-        }
+        self.manage(|agent, now, _| agent.release_all(now));
     }
 }
 

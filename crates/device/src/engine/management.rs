@@ -1,7 +1,5 @@
 //! QP 1, which carries management datagrams to and from the connection manager.
 
-use std::time::Duration;
-
 use veroce_proto::cm::Transmit;
 use veroce_proto::{Instant, Mtu};
 use veroce_wire::cm::{CommId, Message, QKEY};
@@ -11,9 +9,6 @@ use super::Engine;
 use crate::cm::Agent;
 use crate::net::Network;
 
-/// How long a closing device waits for its peers to hear that their connections are over: five tries.
-const LINGER: Duration = Duration::from_millis(350);
-const LINGER_STEP: Duration = Duration::from_micros(500);
 /// The paths that messages take in turn, so that a retry does not meet the same dead one.
 const PATHS: u16 = 8;
 
@@ -88,15 +83,8 @@ impl Engine {
         }
     }
 
-    /// Ends every connection, as the kernel would for a process that exits. Nothing repeats a lost message
-    /// once we are gone, so this waits a little for the answers.
-    pub(super) fn end_connections(&mut self) {
-        self.manage(|agent, now, _| agent.release_all(now));
-        let patience = self.clock.now() + LINGER;
-        while self.agent.cm.is_disconnecting() && self.clock.now() < patience {
-            std::thread::sleep(LINGER_STEP);
-            self.progress(true);
-        }
+    pub(crate) fn is_disconnecting(&self) -> bool {
+        self.agent.cm.is_disconnecting()
     }
 }
 

@@ -91,6 +91,7 @@ impl Engine {
         let is_rule = |name: &str| Key::named(name).is_ok_and(|key| key.name == "fail");
         let changes: Vec<_> = self.overrides.iter().filter(|(name, _)| !is_rule(name)).cloned().collect();
         engine.configure(None, &changes)?;
+        engine.drop_nested();
         self.kin.later.push(Arc::clone(shard));
         Ok(())
     }

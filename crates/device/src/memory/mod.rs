@@ -13,10 +13,11 @@
 mod guard;
 pub(crate) mod persistence;
 
+use std::hint::black_box;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize, Ordering};
 
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use veroce_proto::{Atomic, Place};
@@ -29,16 +30,36 @@ use crate::Error;
 /// Where a program's memory can be. A fault beyond it does not say its address, so the guard would not know it as ours.
 const ADDRESS_SPACE: Range<u64> = 4096..1 << if cfg!(target_arch = "aarch64") { 48 } else { 47 };
 
+/// The most that a process's buffers bring in before it is used. Beyond that a program may count on its being sparse.
+const MAX_POPULATED: usize = 256 << 20;
+static POPULATED: AtomicUsize = AtomicUsize::new(0);
+/// No machine has smaller pages.
+const MIN_PAGE: usize = 4096;
+
 /// Zeroed, page-aligned memory that a region owns.
 #[derive(Debug)]
 pub(crate) struct Buffer {
     address: usize,
     len: NonZeroUsize,
+    /// What it counts for in [`POPULATED`].
+    populated: usize,
 }
 
 impl Buffer {
     pub fn new(len: usize) -> Result<Self, Error> {
         Self::map(len, MapFlags::MAP_PRIVATE)
+    }
+
+    /// The same with its pages brought in, as pinning would, unless too many have been.
+    pub fn populated(len: usize) -> Result<Self, Error> {
+        let add = |total: usize| total.checked_add(len).filter(|total| *total <= MAX_POPULATED);
+        if POPULATED.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_err() {
+            return Self::new(len);
+        }
+        let mut buffer = Self::map(len, MapFlags::MAP_PRIVATE | MapFlags::MAP_POPULATE)
+            .inspect_err(|_| _ = POPULATED.fetch_sub(len, Ordering::Relaxed))?;
+        buffer.populated = len;
+        Ok(buffer)
     }
 
     /// The same for addresses of which few will be touched, so that they need no memory behind them.
@@ -51,7 +72,7 @@ impl Buffer {
         // SAFETY: a new anonymous mapping touches no memory that exists.
         let start = unsafe { mmap_anonymous(None, len, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, flags) };
         let start = start.map_err(|errno| Error::System("allocate a memory region", errno.into()))?;
-        Ok(Self { address: start.as_ptr().expose_provenance(), len })
+        Ok(Self { address: start.as_ptr().expose_provenance(), len, populated: 0 })
     }
 
     pub fn address(&self) -> usize {
@@ -61,6 +82,7 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        POPULATED.fetch_sub(self.populated, Ordering::Relaxed);
         if let Some(start) = NonNull::new(pointer(self.address as u64).cast()) {
             // SAFETY: this is the mapping that `map` made, and the key table no longer leads to it.
             _ = unsafe { munmap(start, self.len.get()) };
@@ -154,6 +176,26 @@ fn page_of(address: u64) -> *mut libc::c_void {
         .flatten()
         .map_or(4096, |page| page as u64);
     pointer(address - address % page).cast()
+}
+
+/// Takes now the faults that reading these bytes would.
+#[inline]
+pub(crate) fn fault_in(bytes: &[u8]) {
+    bytes.iter().step_by(MIN_PAGE).chain(bytes.last()).for_each(|byte| _ = black_box(*byte));
+}
+
+/// The same for writing them.
+#[inline]
+pub(crate) fn fault_in_to_write(bytes: &mut [u8]) {
+    /// From this length on, a system call costs less than a fault for each page of a new buffer.
+    const MANY_PAGES: usize = 64 << 10;
+    if bytes.len() >= MANY_PAGES {
+        _ = check_mapped(bytes.as_ptr().addr(), bytes.len(), true);
+        return;
+    }
+    for at in (0..bytes.len()).step_by(MIN_PAGE).chain(bytes.len().checked_sub(1)) {
+        bytes[at] = black_box(bytes[at]);
+    }
 }
 
 /// Prepares for access to memory that need not be mapped yet, and returns the part of it that can ever be.

@@ -103,6 +103,14 @@ impl Impairer {
         self.reordered.first().map(|it| it.due).into_iter().chain(delayed).min()
     }
 
+    /// When the last packet leaves of those that are due before `limit`.
+    pub fn last_due(&self, limit: Instant) -> Option<Instant> {
+        let delayed = self.delayed.range(..(limit, 0)).next_back().map(|((due, _), _)| *due);
+        // A reordered packet has its delay still to come.
+        let reordered = self.reordered.iter().map(|it| it.due + it.kept.packet.delay);
+        reordered.filter(|due| *due < limit).chain(delayed).max()
+    }
+
     /// Empties a batch into the faulty link.
     pub fn inflict(&mut self, now: Instant, qp: Option<Qpn>, batch: &mut Batch, output: &mut Output) {
         let faults = *self.of(qp);

@@ -201,6 +201,11 @@ impl Network {
         ])
     }
 
+    /// When the last packet leaves that an impairment holds back to some time before `limit`.
+    pub fn last_delayed(&self, limit: Instant) -> Option<Instant> {
+        self.impairer.last_due(limit)
+    }
+
     /// Refills the inbox without blocking, and says whether anything came.
     ///
     /// Unless `thorough`, most calls read only the socket that last had traffic.

@@ -16,7 +16,7 @@ const LATER: Instant = Instant::from_nanos(1_000_000_000);
 const PAYLOAD: usize = 1024;
 
 /// Slots and services belong to the interface, so the tests take turns.
-struct Host {
+pub(super) struct Host {
     settings: Settings,
     address: IpAddr,
     _turn: MutexGuard<'static, ()>,
@@ -36,7 +36,7 @@ impl Arrival {
 }
 
 impl Host {
-    fn new() -> Self {
+    pub fn new() -> Self {
         static TURN: Mutex<()> = Mutex::new(());
         static NEXT: AtomicU8 = AtomicU8::new(1);
         let [.., high, low] = std::process::id().to_be_bytes();
@@ -46,7 +46,7 @@ impl Host {
         Self { settings, address, _turn: TURN.lock().unwrap_or_else(PoisonError::into_inner) }
     }
 
-    fn join(&self) -> Result<Network, NetError> {
+    pub fn join(&self) -> Result<Network, NetError> {
         Network::open(&Interface::list(&self.settings)?[0], &self.settings, super::Tenant::Process)
     }
 

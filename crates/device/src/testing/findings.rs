@@ -5,16 +5,15 @@ use std::fmt::Display;
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError, TryLockError};
-use std::time::Duration;
+use std::sync::{Mutex, PoisonError};
 
 use super::{Check, Site, checks};
-use crate::diagnostics;
+use crate::{after_unlock, diagnostics};
 
 /// Holds a [`Run`].
 pub const RUN_VARIABLE: &str = "VEROCE_CHECK_RUN";
 
-/// The kinds that have been described, each with its verb and its remedy. It is locked throughout a report.
+/// The kinds that have been described, each with its verb and its remedy.
 static DESCRIBED: Mutex<BTreeSet<(Check, &str, String)>> = Mutex::new(BTreeSet::new());
 static COUNT: AtomicU64 = AtomicU64::new(0);
 /// The process that the count is of. A child inherits its parent's.
@@ -47,34 +46,44 @@ impl Run {
 /// How many cases of misuse this process has had, for one that is about to exit. It gives another thread time to
 /// finish a report. A signal handler may ask.
 pub fn findings() -> u64 {
-    const WAITS: u32 = 1000;
     if COUNTED.load(Relaxed) != std::process::id() {
         return 0;
     }
-    for _ in (0..WAITS).take_while(|_| matches!(DESCRIBED.try_lock(), Err(TryLockError::WouldBlock))) {
-        std::thread::sleep(Duration::from_millis(10));
-    }
+    diagnostics::await_unwritten();
     COUNT.load(Relaxed)
 }
 
 /// Counts a case of misuse, and describes it if it is the first of its kind in this verb. `role` leads up to the
 /// verb's name, as in "the request was posted by".
 #[cold]
-pub fn report(check: Check, text: impl Display, (role, site): (&str, &Site), help: &str) {
+pub fn report(check: Check, text: impl Display, origin: (&str, &Site), help: &str) {
+    report_under_lock(check, text, origin, help);
+    after_unlock::run();
+}
+
+/// The same for a thread that holds a shard's lock. Naming the frames reads files, and so waits until it has let go.
+#[cold]
+pub(crate) fn report_under_lock(check: Check, text: impl Display, (role, site): (&str, &Site), help: &str) {
     if !checks().has(check) {
         return;
     }
     let mut described = DESCRIBED.lock().unwrap_or_else(PoisonError::into_inner);
-    if COUNTED.swap(std::process::id(), Relaxed) != std::process::id() {
+    let is_first = COUNTED.load(Relaxed) != std::process::id();
+    if is_first {
         COUNT.store(0, Relaxed);
         described.clear();
-        _ = Run::current().map(|run| File::create_new(run.marker));
+    }
+    if described.insert((check, site.call, help.to_owned())) {
+        let (start, site, help) =
+            (format!("check {check}: {text}\n  {role} {}", site.call), site.clone(), help.to_owned());
+        let describe = move || {
+            _ = Run::current().filter(|_| is_first).map(|run| File::create_new(run.marker));
+            format!("{start}:{}\nhelp: {help}", site.frames())
+        };
+        diagnostics::report_later(describe, false);
     }
     COUNT.fetch_add(1, Relaxed);
-    if described.insert((check, site.call, help.to_owned())) {
-        let (call, frames) = (site.call, site.frames());
-        diagnostics::report(&format!("check {check}: {text}\n  {role} {call}:{frames}\nhelp: {help}"), false);
-    }
+    COUNTED.store(std::process::id(), Relaxed);
 }
 
 /// Notes what is left at exit, which is not counted as misuse.

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 use veroce_proto::Settings;
 pub use veroce_proto::testing::*;
 
+pub(crate) use self::findings::report_under_lock;
 pub use self::findings::{RUN_VARIABLE, Run, findings, report, report_leak};
 pub use self::plan::{is_dead, is_port_down, note_unused_rules};
 pub use self::site::Site;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use veroce_wire::Qpn;
 
 use super::{Action, Rule, Rules, WATCHES_CALLS, checks, verb_of};
-use crate::{Interface, diagnostics};
+use crate::{Interface, after_unlock, diagnostics};
 
 /// How often a rule whose time has come looks for a QP or a connection, until there is one.
 const LOOK_AGAIN: Duration = Duration::from_millis(10);
@@ -82,7 +82,7 @@ impl Running {
                 Action::Reject(_) | Action::Unreachable => format!("on connection {}", self.occasions),
                 _ => format!("on request {}", self.occasions),
             };
-            diagnostics::note(&format!("--fail {} fires {occasion}", self.rule), super::is_quiet());
+            diagnostics::note_under_lock(format!("--fail {} fires {occasion}", self.rule), super::is_quiet());
         }
         self.fired += 1;
         if let Some(device) = device {
@@ -225,6 +225,7 @@ pub(super) fn on_call(call: &str) -> Option<i32> {
             first.get_or_insert(errno);
         }
     }
+    after_unlock::run();
     first
 }
 
@@ -242,9 +243,12 @@ pub fn is_port_down(interface: u32) -> bool {
 pub fn note_unused_rules() {
     // The exit may come from a signal handler that interrupted a call of ours.
     let Ok(plan) = PLAN.try_lock() else { return };
-    for running in plan.rules.iter().filter(|running| running.fired == 0) {
+    let note = |running: &Running| {
         let count = format!(", in {} occasions", running.occasions);
         let count = if running.rule.is_timed() { "" } else { &count };
-        diagnostics::note(&format!("--fail {} never fired{count}", running.rule), super::is_quiet());
-    }
+        format!("--fail {} never fired{count}", running.rule)
+    };
+    let notes: Vec<_> = plan.rules.iter().filter(|running| running.fired == 0).map(note).collect();
+    drop(plan);
+    notes.iter().for_each(|text| diagnostics::note(text, super::is_quiet()));
 }

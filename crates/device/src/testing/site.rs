@@ -5,23 +5,24 @@
 use std::backtrace::Backtrace;
 use std::ffi::CStr;
 use std::fmt::Write;
+use std::sync::Arc;
 
 use crate::settings::printable;
 
 const MOST_FRAMES: usize = 24;
 
 /// A call, and the stack that made it. Taking one costs microseconds; names are looked up only for a report.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Site {
     /// The verb.
     pub call: &'static str,
-    stack: Backtrace,
+    stack: Arc<Backtrace>,
 }
 
 impl Site {
     /// The verb that this thread is in.
     pub fn here() -> Self {
-        Self { call: super::CALL.get(), stack: Backtrace::force_capture() }
+        Self { call: super::CALL.get(), stack: Arc::new(Backtrace::force_capture()) }
     }
 
     /// A line for each of the program's frames: its function, and its source line or else its place in its file.

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use veroce_proto::QpId;
 
 use super::{Checker, Engine};
-use crate::testing::{Check, Site, report};
+use crate::testing::{Check, Site, report_under_lock};
 
 const HELP: &str = "make the CQ at least as deep as all the send and receive queues that complete on it";
 
@@ -89,7 +89,7 @@ impl Checker {
                 let text = format_args!(
                     "QP {qpn}: its CQ of {asked} entries can overflow, since its queues hold {need} requests"
                 );
-                report(Check::CqSize, text, ("the QP was made by", &watch.made), HELP);
+                report_under_lock(Check::CqSize, text, ("the QP was made by", &watch.made), HELP);
                 break;
             }
         }
@@ -110,7 +110,7 @@ impl Checker {
                 queue.depth,
                 load.awaited
             );
-            report(Check::CqSize, text, ("the last was posted by", &Site::here()), HELP);
+            report_under_lock(Check::CqSize, text, ("the last was posted by", &Site::here()), HELP);
         }
     }
 
@@ -124,7 +124,7 @@ impl Checker {
     pub fn on_overrun(&mut self, engine: &Engine, key: QpId) {
         if let Some(watch) = self.qps.get(&key) {
             let text = format_args!("QP {}: its CQ has overflowed", engine.endpoint.qp(key).qpn());
-            report(Check::CqSize, text, ("the QP was made by", &watch.made), HELP);
+            report_under_lock(Check::CqSize, text, ("the QP was made by", &watch.made), HELP);
         }
     }
 }

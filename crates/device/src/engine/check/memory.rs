@@ -9,7 +9,7 @@ use veroce_wire::Service;
 use super::sends::Posted;
 use super::{Checker, Engine, Watch};
 use crate::engine::User;
-use crate::testing::{Check, Site, report};
+use crate::testing::{Check, Site, report_under_lock};
 
 pub(super) const UNMAPPED_HELP: &str =
     "free memory only once its requests have completed, or their QP is destroyed or in the error state";
@@ -76,7 +76,7 @@ fn may_free_first(qp: &Qp) -> bool {
 
 pub(super) fn report_deferred(watch: &mut Watch) {
     if let Some(deferred) = watch.deferred.take() {
-        report(Check::MemoryInUse, &deferred.0, ("in", &deferred.1), DEREGISTERED_HELP);
+        report_under_lock(Check::MemoryInUse, &deferred.0, ("in", &deferred.1), DEREGISTERED_HELP);
     }
 }
 
@@ -124,7 +124,7 @@ impl Checker {
                 "QP {}: the buffer of its {what} request with wr_id {id} was unmapped",
                 qp.qpn()
             );
-            report(
+            report_under_lock(
                 Check::MemoryInUse,
                 format_args!("{text} while that was outstanding"),
                 origin,
@@ -156,6 +156,11 @@ pub(super) fn on_failure(qp: &Qp, watch: &Watch, failure: Failure) {
         let names_it = |posted: &&Posted| posted.pieces.iter().any(|sge| sge.lkey == violation.key);
         let posted = watch.sends.posted.iter().find(names_it).filter(|_| !failure.is_responders());
         let text = format_args!("QP {}: {len} bytes at {address:#x} were unmapped while in use", qp.qpn());
-        report(Check::MemoryInUse, text, posted.map_or(watch.connection(), Posted::origin), UNMAPPED_HELP);
+        report_under_lock(
+            Check::MemoryInUse,
+            text,
+            posted.map_or(watch.connection(), Posted::origin),
+            UNMAPPED_HELP,
+        );
     }
 }

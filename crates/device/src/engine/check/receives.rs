@@ -10,7 +10,7 @@ use super::sends::Posted;
 use super::{Checker, Engine, Watch};
 use crate::engine::ReceiveQueue;
 use crate::engine::xrc::XrcSrq;
-use crate::testing::{Check, report};
+use crate::testing::{Check, report_under_lock};
 
 /// A queue that has held this many receive requests at once is a stream's.
 pub(super) const STREAM: usize = 64;
@@ -56,7 +56,7 @@ impl Checker {
             qp.qpn(),
             packet.envelope.source
         );
-        report(Check::NoReceive, text, watch.connection(), HELP);
+        report_under_lock(Check::NoReceive, text, watch.connection(), HELP);
     }
 }
 
@@ -67,5 +67,5 @@ pub(super) fn blame_sender(qp: &Qp, watch: &Watch) {
         qp.qpn(),
         qp.envelope().destination
     );
-    report(Check::NoReceive, text, posted.map_or(watch.connection(), Posted::origin), HELP);
+    report_under_lock(Check::NoReceive, text, posted.map_or(watch.connection(), Posted::origin), HELP);
 }

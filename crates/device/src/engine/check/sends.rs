@@ -14,7 +14,7 @@ use veroce_wire::Service;
 use super::marks::Marks;
 use super::memory::{self, Checksum, Contents};
 use super::{Checker, Engine};
-use crate::testing::{Check, Site, checks, report};
+use crate::testing::{Check, Site, checks, report_under_lock};
 
 #[derive(Clone)]
 pub(super) struct Posted {
@@ -44,7 +44,7 @@ impl Posted {
             self.id,
             self.pieces[0].address
         );
-        report(check, text, self.origin(), help);
+        report_under_lock(check, text, self.origin(), help);
     }
 
     pub fn origin(&self) -> (&'static str, &Site) {
@@ -101,7 +101,7 @@ impl Checker {
             );
             let help =
                 "set IBV_SEND_SIGNALED on at least one request in every max_send_wr, and poll its completion";
-            report(Check::Unsignaled, text, ("the last was posted by", &Site::here()), help);
+            report_under_lock(Check::Unsignaled, text, ("the last was posted by", &Site::here()), help);
         } else if sends.unsignaled > most {
             // It has been reported, and nothing would ever take these off the list.
             return;

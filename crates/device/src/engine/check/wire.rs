@@ -7,7 +7,7 @@ use veroce_wire::{Kind, Msn, Protocol, Psn, Service, Syndrome};
 
 use super::receives::{STREAM, blame_sender};
 use super::{Checker, Engine, Watch};
-use crate::testing::{Check, report};
+use crate::testing::{Check, report_under_lock};
 
 /// A QP that has accepted more packets than this may have seen its MSNs wrap.
 const EARLY_PACKETS: u64 = 1 << 20;
@@ -44,7 +44,7 @@ impl Checker {
 
 fn disagree(qp: &Qp, watch: &Watch, text: Arguments<'_>, help: &str) {
     let peer = qp.envelope().destination;
-    report(
+    report_under_lock(
         Check::Attributes,
         format_args!("QP {}: its peer at {peer} {text}", qp.qpn()),
         watch.connection(),

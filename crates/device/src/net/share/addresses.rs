@@ -10,21 +10,15 @@ use nix::sys::socket::{MsgFlags, recv};
 use super::attachment::START_TIME;
 use super::connection::{Connection, Message};
 use super::lock_file::LockFile;
+use super::relay::Relay;
 use super::socket_store::{Listener, SocketStore};
 use super::{Group, JOIN_TIMEOUT, RETRY_PAUSE, guest_ports, unix};
-use crate::net::{NetError, ports};
+use crate::net::{Descriptor, NetError, ports};
 
 /// How long the last process of an earlier group may take to let go of the ports.
 const HANDOVER: Duration = Duration::from_secs(2);
 /// Once the device is open, a failure is tried again after this at first, and at last after that.
 const RELISTEN: std::ops::RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_secs(2);
-
-/// Another user's stand-in, which relays our packets on the addresses whose ports that user has.
-pub(super) struct Relay {
-    pub uid: u32,
-    pub connection: Connection,
-    pub addresses: Vec<IpAddr>,
-}
 
 impl Group {
     /// Receives on exactly these addresses from now on, and gives our sockets on those that are new.
@@ -34,10 +28,8 @@ impl Group {
         let (start, before) = (Instant::now(), self.held.clone());
         self.held.retain(|address| addresses.contains(address));
         self.guest_addresses.retain(|address| addresses.contains(address));
-        for relay in self.relays.iter_mut().filter(|it| !it.addresses.iter().all(|it| addresses.contains(it)))
-        {
-            relay.addresses.retain(|address| addresses.contains(address));
-            relay.connection.send(&Message::Addresses(relay.addresses.clone()));
+        for relay in &mut self.relays {
+            relay.retain(|address| addresses.contains(address) && !self.held.contains(address));
         }
         let mut listeners = Vec::new();
         let outcome = loop {
@@ -94,7 +86,7 @@ impl Group {
     }
 
     fn shares_ports_on(&self, address: IpAddr) -> bool {
-        self.held.contains(&address) || self.relays.iter().any(|relay| relay.addresses.contains(&address))
+        self.held.contains(&address) || self.relays.iter().any(|relay| relay.serves(address))
     }
 
     fn try_listen(&mut self, addresses: &[IpAddr], listeners: &mut Vec<Listener>) -> Result<(), NetError> {
@@ -180,21 +172,43 @@ impl Group {
                 }
                 connection.send_with(&Message::Attach { slot: self.slot }, &[])?;
                 self.watch(&connection)?;
-                Relay { uid, connection, addresses: Vec::new() }
+                Relay::new(uid, connection)
             }
         };
-        relay.addresses.push(address);
-        relay.connection.send(&Message::Addresses(relay.addresses.clone()));
-        let patience = if self.is_open { START_TIME } else { HANDOVER };
-        match relay.connection.await_descriptor(patience) {
-            Ok(Some(table)) => self.ports.add_file(uid, LockFile::open(&table)?),
-            failure => {
-                self.unwatch(&relay.connection);
-                return Err(failure.err().unwrap_or(io::ErrorKind::TimedOut.into()));
+        relay.add(address);
+        // Once the device is open its lock is held here, and `collect` takes the answer.
+        if !self.is_open {
+            match relay.connection.await_descriptor(HANDOVER) {
+                Ok(Some(table)) => self.ports.add_file(uid, LockFile::open(&table)?),
+                failure => {
+                    self.unwatch(&relay.connection);
+                    return Err(failure.err().unwrap_or(io::ErrorKind::TimedOut.into()));
+                }
             }
+            relay.on_ready();
         }
+        let outcome = if relay.serves(address) { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) };
         self.relays.push(relay);
-        Ok(())
+        outcome
+    }
+
+    /// A relay has answered, perhaps with its port table.
+    pub(super) fn on_relay_ready(
+        &mut self,
+        now: veroce_proto::Instant,
+        index: usize,
+        table: Option<Descriptor>,
+    ) {
+        let relay = &mut self.relays[index];
+        relay.on_ready();
+        if let Some(Ok(table)) = table.as_ref().map(LockFile::open) {
+            self.ports.add_file(relay.uid, table);
+        }
+        // If it refuses what it is asked next, the tries must still slow down.
+        if !relay.awaits_ready() {
+            self.relisten_pause.get_or_insert(RETRY_PAUSE);
+            self.relisten_at = Some(now);
+        }
     }
 
     /// Waits until a stand-in has our addresses, so that from the first request on none is lost.
@@ -204,7 +218,7 @@ impl Group {
         while !self.is_open && Instant::now() < deadline {
             match self.attachment.connection.as_ref().map(|it| it.await_descriptor(START_TIME)) {
                 Some(Ok(Some(_))) => self.is_open = true,
-                Some(Ok(None)) => self.attachment.ensure_stand_in(&self.slots)?,
+                Some(Ok(None)) => self.attachment.ensure_stand_in(&self.slots, self.is_open)?,
                 Some(Err(error)) if error.raw_os_error() == Some(libc::EMFILE) => return Err(error),
                 _ => self.reattach()?,
             }
@@ -215,5 +229,36 @@ impl Group {
 
     fn unanswered(&self) -> NetError {
         NetError::Unanswered { netdev: self.netdev.clone() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
+
+    use super::*;
+    use crate::net::{Inbox, tests::Host};
+
+    #[test]
+    fn an_open_guest_takes_a_relays_answer_whenever_it_comes() {
+        let (host, now) = (Host::new(), veroce_proto::Instant::ZERO);
+        let group = &mut host.join().unwrap().group;
+        let (ours, theirs) =
+            socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_NONBLOCK).unwrap();
+        let [ours, mut theirs] = [ours, theirs].map(|socket| Connection::new(Descriptor::new(socket)));
+        let (uid, mut inbox) = (group.attachment.owner + 1, Inbox::new().unwrap());
+        group.relays.push(Relay::new(uid, ours));
+        let addresses = [IpAddr::from([127, 0, 9, 1]), IpAddr::from([127, 0, 9, 2])];
+        assert!(addresses.iter().all(|address| group.ask_relay(uid, *address).is_err()));
+        for count in 1..=2 {
+            assert!(!group.receives_on(addresses[count - 1]) && !group.must_listen(now));
+            let mut buffer = [0; 64];
+            let asked = theirs.receive(&mut buffer).unwrap();
+            assert!(matches!(asked, Some((Message::Addresses(list), _)) if list == addresses[..count]));
+            theirs.send(&Message::Ready);
+            group.collect(now, &mut inbox);
+            assert!(group.receives_on(addresses[count - 1]));
+        }
+        assert!(group.must_listen(now));
     }
 }

@@ -1,7 +1,7 @@
 //! A member's connection to its own user's stand-in: finding or founding the group, and replacing a stand-in that dies.
 
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
 use super::connection::{Connection, Message};
@@ -9,7 +9,8 @@ use super::group_handle::GroupHandle;
 use super::slot_table::SlotTable;
 use super::unix::{self, Names};
 use super::{JOIN_TIMEOUT, RETRY_PAUSE, stand_in};
-use crate::net::NetError;
+use crate::after_unlock;
+use crate::net::{Descriptor, NetError};
 
 /// How long a stand-in may be silent before we look whether there is one.
 pub(super) const START_TIME: Duration = Duration::from_millis(50);
@@ -68,17 +69,26 @@ impl Attachment {
     }
 
     /// Starts a stand-in, unless there is one. We must be connected, or it would find no client and end.
-    pub fn ensure_stand_in(&mut self, slots: &SlotTable) -> io::Result<()> {
+    ///
+    /// That waits for an `exec`, so under a shard's lock it is put off. A failure then shows as a stand-in's silence.
+    pub fn ensure_stand_in(&mut self, slots: &SlotTable, is_under_lock: bool) -> io::Result<()> {
         let Some(theirs) = slots.elect_stand_in()? else { return Ok(()) };
         self.failed_starts = self.failed_starts.saturating_add(1);
         let (link, owner) = (self.names.link, self.owner);
-        if self.failed_starts <= MAX_FAILED_STARTS
-            && stand_in::as_process(&self.handle, &theirs, link, owner).is_ok()
-        {
-            return Ok(());
+        let may_be_process = self.failed_starts <= MAX_FAILED_STARTS;
+        let start = move |handle: &GroupHandle| {
+            if may_be_process && stand_in::as_process(handle, &theirs, link, owner).is_ok() {
+                return Ok(());
+            }
+            tracing::debug!("the stand-in cannot be started as a process, and runs as a thread");
+            stand_in::as_thread(handle, theirs, link, owner)
+        };
+        if !is_under_lock {
+            return start(&self.handle);
         }
-        tracing::debug!("the stand-in cannot be started as a process, and runs as a thread");
-        stand_in::as_thread(&self.handle, theirs, link, owner)
+        let handle = GroupHandle(Descriptor::new(self.handle.0.as_fd().try_clone_to_owned()?));
+        after_unlock::schedule(None, move || _ = start(&handle));
+        Ok(())
     }
 
     /// A stand-in has answered.

@@ -17,6 +17,7 @@ pub(super) mod guest_ports;
 mod guest_routes;
 mod lock_file;
 mod port_table;
+mod relay;
 mod slot_table;
 mod slots;
 mod socket_store;
@@ -35,7 +36,6 @@ use veroce_proto::Instant;
 use veroce_seal::{Challenge, Credential};
 use veroce_wire::cm::{CommId, ServiceId};
 
-use self::addresses::Relay;
 use self::attachment::{Attachment, START_TIME};
 use self::connection::{Connection, LABEL_LEN, Message};
 pub(super) use self::farewells::Farewell;
@@ -46,6 +46,7 @@ pub(crate) use self::lock_file::Sharing;
 pub(crate) use self::port_table::PortClaim;
 use self::port_table::PortHolder;
 use self::port_table::PortTable;
+use self::relay::Relay;
 use self::slot_table::SlotTable;
 use self::slots::Tenancy;
 pub(crate) use self::slots::Tenant;
@@ -240,27 +241,30 @@ impl Group {
 
     /// Moves what the stand-ins have sent to the inbox.
     pub fn collect(&mut self, now: Instant, inbox: &mut Inbox) {
-        if self.read_from(None, inbox).is_err() {
+        if self.read_from(now, None, inbox).is_err() {
             _ = self.reattach();
             (self.awaits_stand_in, self.check_at) = (true, Some(now + START_TIME));
         }
         for index in (0..self.relays.len()).rev() {
-            if self.read_from(Some(index), inbox).is_err() {
+            if self.read_from(now, Some(index), inbox).is_err() {
                 let relay = self.relays.swap_remove(index);
                 self.unwatch(&relay.connection);
-                (self.relisten_pause, self.relisten_at) = (Some(RETRY_PAUSE), Some(now));
+                // One that has refused an address is asked again no sooner than was planned.
+                if !relay.awaits_ready() || self.relisten_pause.is_none() {
+                    (self.relisten_pause, self.relisten_at) = (Some(RETRY_PAUSE), Some(now));
+                }
             }
         }
     }
 
     /// Reads a relay's connection, or else that to our own stand-in, for as long as the inbox has room.
-    fn read_from(&mut self, relay: Option<usize>, inbox: &mut Inbox) -> io::Result<()> {
+    fn read_from(&mut self, now: Instant, relay: Option<usize>, inbox: &mut Inbox) -> io::Result<()> {
         let connection = match relay {
             Some(index) => Some(&mut self.relays[index].connection),
             None => self.attachment.connection.as_mut(),
         };
         let Some(connection) = connection else { return Ok(()) };
-        let mut is_ready = false;
+        let (mut is_ready, mut table) = (false, None);
         while let (start, buffer @ [_, ..]) = inbox.spare(1) {
             let entry = match connection.receive(&mut buffer[..BUFFER_LEN])? {
                 None => break,
@@ -280,18 +284,23 @@ impl Group {
                     connection.send(&Message::Pong);
                     None
                 }
-                Some((message, _)) => {
-                    is_ready |= relay.is_none() && matches!(message, Message::Ready);
+                Some((Message::Ready, mut descriptors)) => {
+                    (is_ready, table) = (true, descriptors.pop());
                     None
                 }
+                Some(_) => None,
             };
             // Every message takes a buffer, which bounds the loop.
             inbox.occupy(1);
             inbox.entries.extend(entry);
         }
-        if is_ready {
-            self.attachment.confirm();
-            self.awaits_stand_in = false;
+        match relay {
+            _ if !is_ready => {}
+            Some(index) => self.on_relay_ready(now, index, table),
+            None => {
+                self.attachment.confirm();
+                self.awaits_stand_in = false;
+            }
         }
         Ok(())
     }
@@ -308,7 +317,7 @@ impl Group {
     fn introduce(&mut self) -> io::Result<()> {
         self.attachment.introduce(self.slot, self.farewells.file.as_raw_fd())?;
         self.attachment.connection.iter().try_for_each(|connection| self.watch(connection))?;
-        self.attachment.ensure_stand_in(&self.slots)
+        self.attachment.ensure_stand_in(&self.slots, self.is_open)
     }
 
     /// Connects to the next stand-in, and starts it if nobody has.
@@ -329,7 +338,7 @@ impl Group {
         connection.flush();
         self.check_at = connection.has_waiting().then(|| now + RETRY_PAUSE);
         if self.awaits_stand_in {
-            _ = self.attachment.ensure_stand_in(&self.slots);
+            _ = self.attachment.ensure_stand_in(&self.slots, self.is_open);
             self.check_at = Some(now + START_TIME);
         }
     }
