@@ -22,7 +22,7 @@ from support.placements import Placement
 SOURCES = REPOSITORY / "tests/encryption"
 KEY = ("--key-file", "cluster.key")
 ROCEV2_PORT, PATH = 4791, 0xFA01
-DATA, INITIATION, STOPPED = 1, 2, 11
+DATA, INITIATION, FAREWELL, CHALLENGE, STOPPED = 1, 2, 8, 9, 11
 PINGPONG = ("ibv_rc_pingpong", "-g", 0, "-e")
 # Whatever shortcut two processes on one host have, faults put them on the wire.
 ON_THE_WIRE = ("--impair", "delay=1us")
@@ -412,6 +412,69 @@ def test_a_forged_disconnect_works_only_with_no_key(host, key):
     seen = counters(host, server.pid)["packets_received"]
     server.wait_until(lambda: counters(host, server.pid)["packets_received"] > seen + 50, "going on")
     assert "DISCONNECT" not in server.stderr + client.stderr
+
+
+def idle_process(host):
+    """One that has a key. If it is alone, it has slot 1."""
+    need_programs("ibv_rc_pingpong")
+    process = host.start("veroce", "run", *KEY, "--", *PINGPONG)
+    process.wait_for_port(18515)
+    return process
+
+
+def test_a_replayed_farewell_is_counted_and_never_answered(host):
+    need_programs("rping")
+    keygen(host)
+    run = ("veroce", "run", *KEY, "--impair", "delay=5ms", "--", "rping", "-a", host.address)
+    server = host.start(*run, "-s")
+    server.wait_until(lambda: devices(host), "starting")
+    client = host.start(*run, "-c")
+    client.wait_until(lambda: counters(host, server.pid)["packets_received"] > 20, "connecting")
+    with recording(host):
+        client.kill()
+        server.wait_for_output("DISCONNECT EVENT")
+    server.kill()
+    farewell = next(it for it in datagrams(host.directory / "wire.pcap") if it.data[1] == FAREWELL)
+
+    successor = idle_process(host)
+    send(host, [farewell._replace(source_port=PATH)] * 50)
+    successor.wait_until(lambda: counters(host)["dropped_replayed"] >= 50, "counting them", timeout=10)
+    assert counters(host)["packets_sent"] == 0
+
+
+def inquiry(host, statement, subject):
+    """A clear one, which claims to have been sent from another address."""
+    gids = [bytes(10) + b"\xff\xff" + socket.inet_aton(it) for it in ("10.9.9.9", host.address)]
+    mad = b"\x01\x0f\x01\x03".ljust(32, b"\0") + b"veroce"
+    mad += struct.pack(">BxQQII", statement, 0, subject, 1024, 0) + b"".join(gids)
+    return rocev2(host, struct.pack(">BxHIIII", 0x64, 0xFFFF, 1, 0, 0x8001_0000, 1) + mad.ljust(256, b"\0"))
+
+
+def test_with_a_key_clear_findings_are_counted_and_not_believed(host):
+    need_programs("rping")
+    keygen(host)
+    server = host.start("veroce", "run", *KEY, "--", "rping", "-s", "-a", host.address, "-p", 7174)
+    server.wait_until(lambda: devices(host), "starting")
+    drops_large, translated, listener = 4, 5, 0x0106_0000 + 7174
+
+    def are_counted():
+        send(host, [inquiry(host, it, listener) for it in (drops_large, translated)] * 10)
+        return counters(host)["dropped_clear"] >= 20 or server.stderr
+
+    server.wait_until(are_counted, "counting them", timeout=10)
+    assert server.stderr == ""
+
+
+@pytest.mark.parametrize("kind", ["sealed", "clear"])
+def test_a_flood_of_questions_about_a_process_is_limited_and_counted(host, kind):
+    keygen(host)
+    process = idle_process(host)
+    challenge = struct.pack(">BB4xH8xQ", 0xFE, CHALLENGE, ROCEV2_PORT, 1).ljust(76, b"\0")
+    packet = challenge if kind == "sealed" else inquiry(host, 0, 1).data
+    shutil.copy(SOURCES / "flood.py", host.directory)
+    flood = host.start("/usr/bin/python3", "flood.py", host.address, packet.hex())
+    process.wait_until(lambda: counters(host)["dropped_challenges"] > 0, "counting them", timeout=10)
+    flood.kill()
 
 
 @pytest.mark.exhaustive

@@ -1,13 +1,15 @@
-//! Any bytes as a key file, as a sealed batch, and as changes to a true handshake and a true packet.
-//! Nothing opens but the true packet, once.
+//! Any bytes as a key file, as a sealed batch, and as changes to a true handshake, packet, farewell, challenge and answer.
+//! Only the true ones are believed, and all but the farewell only once.
 
 #![no_main]
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use veroce_proto::Instant;
-use veroce_seal::{ClusterKeys, Limits, Packets, Sealer};
+use veroce_seal::{Challenge, Challenger, ClusterKeys, Limits, Packets, Presence, Sealer};
+use veroce_wire::cm::MAD_LEN;
 use veroce_wire::{Envelope, Header, Opcode, Protocol, Psn, Qpn, TrafficClass, icrc, sealed};
 
 static KEY: LazyLock<String> = LazyLock::new(|| ClusterKeys::generate().unwrap());
@@ -19,6 +21,33 @@ fn changed(original: &[u8], input: &[u8]) -> Vec<u8> {
     bytes.resize(bytes.len().max(at + changes.len()), 0);
     bytes[at..].iter_mut().zip(changes).for_each(|(byte, change)| *byte ^= change);
     bytes
+}
+
+fn open_farewells([sender, receiver]: &mut [Sealer; 2], envelope: &Envelope, input: &[u8]) {
+    let clear = Header::new(Opcode::SEND_ONLY, Qpn::MANAGEMENT, Psn::new(0))
+        .to_packet(Protocol::RoceV2, &[0; 8 + MAD_LEN]);
+    let farewell = sender.seal_farewell(envelope, 2, &clear).remove(0);
+    for bytes in [&changed(&farewell, input), &farewell] {
+        assert_eq!(receiver.open(Instant::ZERO, envelope, &mut bytes.clone(), bytes.len()), 0);
+        assert_eq!(receiver.poll_farewell().is_some(), *bytes == farewell);
+    }
+}
+
+fn prove_presence([asker, process]: &mut [Sealer; 2], address: IpAddr, input: &[u8]) {
+    let (credential, stopped) =
+        (process.credentials(address).next().unwrap(), Presence::Stopped(Duration::from_secs(1)));
+    let answer_to = |bytes: &[u8]| credential.answer(&Challenge::parse(bytes)?, [address; 2], stopped);
+    let mut challenger = Challenger::new(7, [address; 2], 2);
+    let challenge = asker.challenge(&mut challenger).unwrap();
+    let answer = answer_to(&challenge).unwrap();
+    let mut heard = vec![input.to_vec(), changed(&answer, input)];
+    for forged in [input, &changed(&challenge, input)] {
+        heard.extend(answer_to(forged).inspect(|answer| assert!(answer.len() <= forged.len())));
+    }
+    heard.extend([answer.clone(), answer.clone()]);
+    let believed: Vec<_> =
+        heard.iter().filter_map(|it| Some((it, asker.open_answer(Some(&mut challenger), it)?))).collect();
+    assert_eq!(believed, [(&answer, stopped)]);
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -65,4 +94,6 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         }
     }
     assert_eq!(opened, [&clear[..clear.len() - icrc::LEN]]);
+    open_farewells(&mut ends, &envelope, input);
+    prove_presence(&mut ends, address, input);
 });

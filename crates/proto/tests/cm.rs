@@ -377,3 +377,29 @@ fn a_flood_of_requests_is_bounded_and_spares_a_live_connection() {
     server.poll_event().unwrap();
     pair.disconnect(ids);
 }
+
+#[test]
+fn a_farewell_ends_its_connection_once_and_is_never_answered() {
+    for (is_established, is_disconnecting) in [(false, false), (true, false), (true, true)] {
+        let mut pair = Pair::veroce();
+        pair.ends[CLIENT].track_farewells();
+        let [_, id] = pair.handshake_with(&offer(11, b""), &offer(22, b""));
+        if is_established {
+            assert_eq!(pair.event(SERVER), (id, Event::Established));
+        }
+        let farewell = pair.ends[CLIENT].poll_farewell().unwrap().1.unwrap();
+        let (now, server) = (pair.now, &mut pair.ends[SERVER]);
+        if is_disconnecting {
+            server.disconnect(now, id).unwrap();
+            server.poll_transmit().unwrap();
+        }
+        let hear = |cm: &mut Cm| cm.receive_farewell(now, &envelope(&farewell), &farewell.mad.encode());
+        assert_eq!([hear(server), hear(server)], [true, false]);
+        assert_eq!(std::iter::from_fn(|| server.poll_event()).last(), Some((id, Event::Disconnected)));
+        server.release(now, id);
+        assert!(!hear(server));
+        server.on_timer(now + 600 * SECOND);
+        assert_eq!((server.connection_count(), hear(server)), (0, false));
+        assert!(server.poll_transmit().is_none());
+    }
+}

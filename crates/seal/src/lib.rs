@@ -19,5 +19,6 @@ mod session;
 pub use keys::{ClusterKeys, Fingerprint, KeyError};
 pub use mismatch::Mismatch;
 pub use presence::{Challenge, Challenger, Credential, Presence};
+pub use rate::RateLimit;
 pub use sealer::{ClearPacket, Counters, Packets, Sealer, Transmit};
 pub use session::Limits;

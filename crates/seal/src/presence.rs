@@ -1,16 +1,20 @@
 //! How a stand-in proves that a process exists, and whether it runs, with no key that seals or opens anything.
 //!
 //! ```text
-//! challenge: header, subject (8), nonce (16), the asker's fingerprints (4 x 4), zeros (16)
-//! answer:    header, subject (8), nonce (16), HMAC-SHA256 of both addresses and all that precedes it (32)
+//! challenge: header, subject (8), nonce (16), zeros (4), the asker's fingerprints (4 x 4), zeros (16)
+//! answer:    header, subject (8), nonce (16), milliseconds stopped (4), HMAC-SHA256 of both addresses and all that precedes it (32)
 //! ```
 //!
 //! The process gives its stand-in a [`Credential`], which the asker derives for itself from the cluster key. So no session
 //! is needed, which would expire while the process is stopped.
+//!
+//! An answer says how long the stop has lasted. The asker could not tell that from a series of answers, since whoever is on
+//! the path chooses which of them arrive, and when.
 
 use std::collections::VecDeque;
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
+use std::time::Duration;
 
 use ring::hmac;
 use veroce_wire::Protocol;
@@ -29,8 +33,8 @@ const OUTSTANDING: usize = 16;
 pub enum Presence {
     /// It runs.
     Running,
-    /// It exists, and does not run.
-    Stopped,
+    /// It exists, and has not run for this long.
+    Stopped(Duration),
 }
 
 /// Lets its holder answer challenges about one slot on one address, under one cluster key, and do nothing else.
@@ -76,8 +80,11 @@ impl Credential {
         presence: Presence,
     ) -> Option<Vec<u8>> {
         (address == self.address && challenge.offered.contains(&self.fingerprint)).then_some(())?;
-        let kind = if presence == Presence::Stopped { Kind::Stopped } else { Kind::Running };
-        let mut packet = challenge.head(kind, self.slot, self.fingerprint.0);
+        let (kind, millis) = match presence {
+            Presence::Running => (Kind::Running, 0),
+            Presence::Stopped(span) => (Kind::Stopped, span.as_millis().try_into().unwrap_or(u32::MAX)),
+        };
+        let mut packet = challenge.head(kind, self.slot, self.fingerprint.0, millis);
         packet.extend(hmac::sign(&self.hmac_key(), &self.covered(asker, &packet)).as_ref());
         Some(packet)
     }
@@ -110,7 +117,7 @@ pub struct Challenge {
 
 impl Challenge {
     /// Its length on the wire, and its answer's.
-    pub const LEN: usize = Header::LEN + 8 + NONCE_LEN + TAG_LEN;
+    pub const LEN: usize = Header::LEN + 8 + NONCE_LEN + 4 + TAG_LEN;
 
     /// Reads a packet that came to RoCEv2's port.
     pub fn parse(packet: &[u8]) -> Option<Self> {
@@ -121,11 +128,12 @@ impl Challenge {
     }
 
     /// All of a challenge or an answer but its last field.
-    fn head(&self, kind: Kind, source_slot: u8, counter: u32) -> Vec<u8> {
+    fn head(&self, kind: Kind, source_slot: u8, counter: u32, stopped_millis: u32) -> Vec<u8> {
         let (protocol, session) = (Protocol::RoceV2, self.number);
         let header =
             Header { kind, source_port: 0, source_slot, dest_slot: ANY_SLOT, protocol, session, counter };
-        [&header.encode()[..], &self.subject.to_be_bytes(), &self.nonce].concat()
+        [&header.encode()[..], &self.subject.to_be_bytes(), &self.nonce, &stopped_millis.to_be_bytes()]
+            .concat()
     }
 }
 
@@ -134,6 +142,7 @@ struct Parts<'a> {
     header: Header,
     subject: u64,
     nonce: [u8; NONCE_LEN],
+    stopped: Duration,
     head: &'a [u8],
     tail: &'a [u8; TAG_LEN],
 }
@@ -142,8 +151,10 @@ impl<'a> Parts<'a> {
     fn of(packet: &'a [u8]) -> Option<Self> {
         let (head, tail) = packet.split_last_chunk().filter(|_| packet.len() == Challenge::LEN)?;
         let header = Header::parse(Protocol::RoceV2, head).filter(|header| header.dest_slot == ANY_SLOT)?;
-        let subject = u64::from_be_bytes(*head[Header::LEN..].first_chunk()?);
-        Some(Self { header, subject, nonce: *head.last_chunk()?, head, tail })
+        let (subject, rest) = head[Header::LEN..].split_first_chunk()?;
+        let (&nonce, millis) = rest.split_first_chunk()?;
+        let stopped = Duration::from_millis(u32::from_be_bytes(*millis.first_chunk()?).into());
+        Some(Self { header, subject: u64::from_be_bytes(*subject), nonce, stopped, head, tail })
     }
 }
 
@@ -161,6 +172,7 @@ pub struct Challenger {
     /// Ours, and the process's.
     addresses: [IpAddr; 2],
     subject: u64,
+    /// Newest first.
     outstanding: VecDeque<[u8; NONCE_LEN]>,
 }
 
@@ -183,19 +195,20 @@ impl Challenger {
         self.outstanding.push_front(nonce);
         let offered = [Fingerprint(0); ClusterKeys::MAX];
         let challenge = Challenge { subject: self.subject, number: self.number, nonce, offered };
-        let mut packet = challenge.head(Kind::Challenge, ANY_SLOT, 0);
+        let mut packet = challenge.head(Kind::Challenge, ANY_SLOT, 0, 0);
         packet.extend(keys.fingerprints().flat_map(|it| it.0.to_be_bytes()));
         packet.resize(Challenge::LEN, 0);
         Some(packet)
     }
 
-    /// An answer that is refused leaves its challenge open for the true one.
+    /// An answer that is refused leaves its challenge open for the true one. One that is believed closes all earlier ones too.
     pub(crate) fn check(&mut self, keys: &ClusterKeys, packet: &[u8]) -> Result<Presence, Refusal> {
-        let Parts { header, subject, nonce, head, tail } = Parts::of(packet).ok_or(Refusal::Forged)?;
+        let Parts { header, subject, nonce, stopped, head, tail } =
+            Parts::of(packet).ok_or(Refusal::Forged)?;
         let index = self.outstanding.iter().position(|it| *it == nonce).ok_or(Refusal::Stale)?;
         let presence = match header.kind {
             Kind::Running => Presence::Running,
-            Kind::Stopped => Presence::Stopped,
+            Kind::Stopped => Presence::Stopped(stopped),
             _ => return Err(Refusal::Forged),
         };
         // A listener may be in any slot.
@@ -206,7 +219,7 @@ impl Challenger {
         let credential = Credential::derive(key.ok_or(Refusal::Forged)?, address, header.source_slot);
         hmac::verify(&credential.hmac_key(), &credential.covered(asker, head), tail)
             .map_err(|_| Refusal::Forged)?;
-        self.outstanding.remove(index);
+        self.outstanding.truncate(index);
         Ok(presence)
     }
 }

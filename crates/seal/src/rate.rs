@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use veroce_proto::Instant;
 
-pub(crate) struct RateLimit {
+/// Allows events at a steady rate, and a burst of them after a pause.
+pub struct RateLimit {
     interval: Duration,
     tolerance: Duration,
     /// When the next event would be due at the steady rate.
@@ -12,11 +13,13 @@ pub(crate) struct RateLimit {
 }
 
 impl RateLimit {
+    /// `per_second` must not be 0.
     pub fn new(per_second: u32, burst: u32) -> Self {
         let interval = Duration::from_secs(1) / per_second;
         Self { interval, tolerance: interval * burst, due: Instant::ZERO }
     }
 
+    /// Whether an event may happen now. If so, it is taken to.
     pub fn allows(&mut self, now: Instant) -> bool {
         let is_allowed = self.due < now + self.tolerance;
         if is_allowed {

@@ -76,6 +76,20 @@ impl Engine {
         }
     }
 
+    /// Takes the sealed farewells that have come.
+    #[cold]
+    pub(super) fn receive_farewells(&mut self) {
+        while let Some((envelope, mad)) = self.resources.network.poll_farewell() {
+            self.empty_rings();
+            self.before_management(&mad);
+            if !self.resources.faults.is_cut_off
+                && !self.manage(|agent, now, _| agent.cm.receive_farewell(now, &envelope, &mad))
+            {
+                self.resources.network.on_stale_farewell();
+            }
+        }
+    }
+
     #[inline]
     pub(super) fn run_management_timer(&mut self, now: Instant) {
         if self.agent.cm.deadline().is_some_and(|due| due <= now) {

@@ -60,6 +60,7 @@ impl Engine {
                 }
             });
             if self.resources.network.take_key_news() {
+                self.guarded(Self::receive_farewells);
                 self.explain_keys(now);
             }
         }

@@ -49,7 +49,7 @@ counters! {
     dropped_clear,
     /// Sealed packets and handshake messages that were not authentic: damaged, forged or moved.
     dropped_forged,
-    /// Sealed packets whose counter had been seen, or was too old to tell.
+    /// Sealed packets whose counter had been seen, or was too old to tell, and farewells that ended no connection.
     dropped_replayed,
     /// Sealed packets for a session or a process that there is not.
     dropped_no_session,
@@ -59,6 +59,8 @@ counters! {
     dropped_no_key,
     /// Handshakes over the limit on their rate.
     dropped_handshakes,
+    /// With a key: challenges and inquiries about this process that its stand-in left unanswered, since they came too fast.
+    dropped_challenges,
     /// Our own packets, for which no session could be had.
     dropped_unsent,
     /// Handshakes that peers started and we answered.

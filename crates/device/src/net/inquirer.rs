@@ -3,7 +3,7 @@
 //! Inquiries of several sizes go out in rounds. Their answers show whether the peer's process runs, is stopped or has
 //! gone, whether the path drops large packets, and whether it changes addresses. A card answers none of them.
 //!
-//! With a key, each round is one challenge instead, whose answer proves only that the process runs or is stopped.
+//! With a key, each round is one challenge instead, whose answer proves only that the process runs, or how long it has been stopped.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -55,7 +55,7 @@ struct Case {
     passes: usize,
     short_answers: u32,
     latest: Option<Statement>,
-    /// Since when every answer has said that the process is stopped.
+    /// Since when every clear answer has said that the process is stopped.
     stopped_since: Option<Instant>,
     /// The address that is changed on the way, and what to.
     translated: Option<[IpAddr; 2]>,
@@ -243,7 +243,11 @@ fn hear_answer(cases: &mut Cases, now: Instant, packet: &[u8]) -> Option<(Target
             let is_new = case.translated.replace([address, seen_as]).is_none();
             is_new.then_some(News::Translated(Diagnosis::Translated { address, seen_as }))
         }
-        None => case.on_presence(now, answer.statement == Statement::Stopped),
+        None => {
+            let is_stopped = answer.statement == Statement::Stopped;
+            case.stopped_since = is_stopped.then(|| case.stopped_since.unwrap_or(now));
+            case.stopped_since.and_then(|since| case.on_stopped(now, now - since))
+        }
     };
     Some((target, news?))
 }
@@ -253,13 +257,16 @@ fn hear_proof(cases: &mut Cases, now: Instant, sealer: &mut Sealer, packet: &[u8
     let mut found = cases.iter_mut().find(|(_, case)| case.challenger.is_addressed_by(packet));
     let presence = sealer.open_answer(found.as_mut().map(|(_, case)| &mut case.challenger), packet)?;
     let (&target, case) = found?;
-    Some((target, case.on_presence(now, presence == Presence::Stopped)?))
+    let Presence::Stopped(span) = presence else { return None };
+    Some((target, case.on_stopped(now, span)?))
 }
 
 impl Case {
-    fn on_presence(&mut self, now: Instant, is_stopped: bool) -> Option<News> {
-        self.stopped_since = is_stopped.then(|| self.stopped_since.unwrap_or(now));
-        self.stopped_since.filter(|since| now - *since >= self.doubt())?;
+    /// The process has been stopped for `span`.
+    fn on_stopped(&mut self, now: Instant, span: Duration) -> Option<News> {
+        if span < self.doubt() {
+            return None;
+        }
         self.until = self.until.max(now + 2 * self.patience.1);
         Some(News::Stopped(self.patience.1))
     }
@@ -272,5 +279,36 @@ impl Case {
 
     fn round(&self) -> Duration {
         (self.patience.0 / ROUNDS_PER_PATIENCE).clamp(*ROUND.start(), *ROUND.end())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use veroce_seal::{Challenge, ClusterKeys, Limits};
+
+    use super::*;
+
+    #[test]
+    fn missed_pings_add_up_to_no_stop_though_every_other_answer_is_dropped() {
+        let keys = ClusterKeys::parse(&ClusterKeys::generate().unwrap()).unwrap();
+        let [mut ours, theirs] =
+            [1, 2].map(|slot| Sealer::new(keys.clone(), slot, Limits::default()).unwrap());
+        let addresses @ [source, destination] = [1, 2].map(|host| IpAddr::from([10, 0, 0, host]));
+        let (target, mut inquirer) =
+            (Target { source, destination, subject: Subject::Slot(2) }, Inquirer::new(0));
+        let (credential, millis) = (theirs.credentials(destination).next().unwrap(), Duration::from_millis);
+        inquirer.ask(Instant::ZERO, target, 1024, millis(540));
+        let mut is_awaited = |round: u64, stopped| {
+            let challenge = ours.challenge(&mut inquirer.cases.get_mut(&target).unwrap().challenger).unwrap();
+            let answer = credential.answer(
+                &Challenge::parse(&challenge).unwrap(),
+                addresses,
+                Presence::Stopped(stopped),
+            );
+            hear_proof(&mut inquirer.cases, Instant::ZERO + millis(34 * round), &mut ours, &answer.unwrap())
+                .is_some()
+        };
+        assert!(!(0..15).any(|round| is_awaited(round, millis(2))));
+        assert!(is_awaited(15, millis(40)));
     }
 }

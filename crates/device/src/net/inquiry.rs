@@ -61,7 +61,7 @@ impl From<Presence> for Statement {
     fn from(presence: Presence) -> Self {
         match presence {
             Presence::Running => Self::Running,
-            Presence::Stopped => Self::Stopped,
+            Presence::Stopped(_) => Self::Stopped,
         }
     }
 }

@@ -87,7 +87,8 @@ impl Network {
         let key_file = Sealing::key_file(settings)?;
         let watch = Watch::open().map_err(NetError::cannot("watch the network interfaces"))?;
         let recorder = settings.pcap.as_deref().map(|path| Recorder::open(path, interface)).transpose()?;
-        let (group, datapath) = join_and_listen(interface, settings, tenant)?;
+        let (mut group, datapath) = join_and_listen(interface, settings, tenant)?;
+        group.has_key = key_file.is_some();
         let mut input = Input::default();
         let memberships =
             Memberships::new(settings.receive_buffer).map_err(NetError::cannot("wait for multicast"))?;
@@ -311,6 +312,7 @@ impl Network {
         NetCounters {
             receive_overruns: self.output.datapath.overruns(),
             passed_on: self.group.passed_on,
+            dropped_challenges: self.group.dropped_challenges,
             capture_failures: self.output.recorder.as_ref().map_or(0, Recorder::failures),
             shared_memory_sent: self.rings.counters.sent,
             shared_memory_received: self.rings.counters.received,

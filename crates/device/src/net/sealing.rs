@@ -8,16 +8,17 @@ use veroce_proto::cm::Transmit;
 use veroce_proto::{Instant, Settings};
 use veroce_seal::{ClearPacket, Limits, Mismatch, Packets, Sealer};
 use veroce_wire::cm::{CommId, Mad, Recipient};
-use veroce_wire::icrc::Icrc;
+use veroce_wire::icrc::{self, Icrc};
 use veroce_wire::sealed::{Header, OVERHEAD};
 use veroce_wire::{Envelope, Protocol, TrafficClass};
 
 use super::batch::{Batch, MAX_BYTES, MAX_PACKETS};
 use super::inbox::Entry;
-use super::inquiry::management_packet;
+use super::inquiry::{management_packet, management_payload};
 use super::output::Output;
+use super::pcap::Direction;
 use super::share::Farewell;
-use super::{Inbox, NetCounters, NetError, Network, News, Target};
+use super::{Datagram, Inbox, NetCounters, NetError, Network, News, Target};
 use crate::key_file::{KeyFile, KeyWatch};
 
 pub(super) struct Sealing {
@@ -29,7 +30,7 @@ pub(super) struct Sealing {
     sealed: Vec<u8>,
     /// Kept, to be sealed again when the keys change.
     farewells: HashMap<CommId, Transmit>,
-    /// There may be something for [`Network::poll_mismatch`] or [`Network::poll_clear_packet`].
+    /// There may be something for [`Network::poll_farewell`], [`Network::poll_mismatch`] or [`Network::poll_clear_packet`].
     has_news: bool,
 }
 
@@ -283,10 +284,27 @@ impl Network {
         self.output.sealing.sealer.mismatch(now, envelope.destination)
     }
 
-    /// Whether the two calls below may have something, since this was last asked.
+    /// Whether the three polls below may have something, since this was last asked.
     #[inline]
     pub fn take_key_news(&mut self) -> bool {
         std::mem::take(&mut self.output.sealing.has_news)
+    }
+
+    /// A dead process's CM message, which is authentic and may be a recording.
+    pub fn poll_farewell(&mut self) -> Option<(Envelope, Vec<u8>)> {
+        let (envelope, mut packet) = self.output.sealing.sealer.poll_farewell()?;
+        if let Some(recorder) = &mut self.output.recorder {
+            icrc::seal(&envelope, 0, &mut packet);
+            let (bytes, segment_len) = (&packet[..], packet.len());
+            let datagram = Datagram { envelope, bytes, segment_len, ipv4_id: None, arrived: None };
+            recorder.record(Direction::Received, &datagram, None);
+        }
+        Some((envelope, management_payload(&packet).unwrap_or_default().to_vec()))
+    }
+
+    /// Counts a farewell that ended no connection.
+    pub fn on_stale_farewell(&mut self) {
+        self.output.sealing.sealer.on_stale_farewell();
     }
 
     pub fn poll_mismatch(&mut self) -> Option<(IpAddr, Mismatch)> {

@@ -1,6 +1,7 @@
 //! The state machine of one connection, or of one question about a UD QP.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::mem::discriminant;
 use std::net::SocketAddr;
 
 use veroce_wire::Protocol;
@@ -70,6 +71,8 @@ pub(super) struct Connection {
     /// What a timer or a duplicate makes us repeat.
     last_sent: Option<Message>,
     was_established: bool,
+    /// A farewell ended it, so there is nobody to send to.
+    is_peer_dead: bool,
 }
 
 impl Connection {
@@ -88,6 +91,7 @@ impl Connection {
             state,
             last_sent: None,
             was_established: false,
+            is_peer_dead: false,
         }
     }
 
@@ -298,6 +302,19 @@ impl Connection {
         }
     }
 
+    /// The same for a message that the peer left to be sent when it died. Says whether that ended the connection.
+    pub fn receive_farewell(&mut self, mad: &Mad, step: &mut Step) -> bool {
+        if self.is_peer_dead || !self.is_open() {
+            return false;
+        }
+        let before = discriminant(&self.state);
+        // Set first, so that not even a farewell that changes nothing is answered.
+        self.is_peer_dead = true;
+        self.receive(mad, step);
+        self.is_peer_dead = discriminant(&self.state) != before;
+        self.is_peer_dead
+    }
+
     fn on_repeated_request(&mut self, step: &mut Step) {
         match (self.state, &self.last_sent) {
             (State::Requested, _) if self.terms.is_some() => self.ask_for_patience(Subject::REQ, step),
@@ -437,6 +454,9 @@ impl Connection {
     }
 
     fn send(&self, message: impl Into<Message>, step: &mut Step) {
+        if self.is_peer_dead {
+            return;
+        }
         step.outbox.transmits.push_back(Transmit {
             protocol: self.carrier,
             source: self.route.local.ip(),

@@ -1,15 +1,23 @@
 //! Farewells: CM messages that are sealed in advance, for the stand-in to send if the process dies.
 //!
 //! A session would have expired by then, so each is sealed under a key of its own, derived from a cluster key, its
-//! addresses and the 64 random bits of its header. It can be replayed, but names only a connection that has ended.
+//! addresses and the 64 random bits of its header. It can be replayed, but names only a connection that has ended. So it
+//! never comes out among the packets of a session, which would be answered.
 
-use ring::aead::{Aad, LessSafeKey, Tag};
-use veroce_wire::sealed::{Header, Kind, TAG_LEN};
+use ring::aead::{Aad, LessSafeKey};
+use veroce_wire::cm::MAD_LEN;
+use veroce_wire::sealed::{Header, Kind, OVERHEAD};
 use veroce_wire::{Bth, Envelope, Qpn, icrc};
 
 use super::Sealer;
+use super::send::MAD_START;
 use crate::keys::{Key, expand, gid};
 use crate::session::{nonce, traffic_key};
+
+/// That of every CM message, from its BTH to its ICRC.
+const CLEAR_LEN: usize = MAD_START + MAD_LEN + icrc::LEN;
+/// More than a device reads at once.
+const MAX_WAITING: usize = 8192;
 
 impl Sealer {
     /// A packet for QP 1 of the process in `dest_slot`, sealed under each key, since the peer may have only one of them.
@@ -33,27 +41,30 @@ impl Sealer {
         self.keys.0.iter().filter_map(seal).collect()
     }
 
-    /// Opens the farewell at `buffer[start..]` into the start of `buffer`, and returns its length if it is authentic.
+    /// A farewell that has been opened, which ends in room for an ICRC.
+    pub fn poll_farewell(&mut self) -> Option<(Envelope, Vec<u8>)> {
+        self.farewells.pop_front()
+    }
+
+    /// Counts a farewell that ended no connection.
+    pub fn on_stale_farewell(&mut self) {
+        self.counters.dropped_replayed += 1;
+    }
+
     #[cold]
-    pub(super) fn open_farewell(
-        &mut self,
-        envelope: &Envelope,
-        header: &Header,
-        buffer: &mut [u8],
-        start: usize,
-    ) -> Option<usize> {
+    pub(super) fn on_farewell(&mut self, envelope: &Envelope, header: &Header, packet: &[u8]) {
         let open = |key: &Key| {
-            let (body, tag) = buffer.get(start + Header::LEN..)?.split_last_chunk::<TAG_LEN>()?;
-            let (mut body, key) = (body.to_vec(), one_time_key(key, envelope, header));
-            key.open_in_place_separate_tag(nonce(0), Aad::empty(), Tag::from(*tag), &mut body, 0..).ok()?;
-            Some(body)
+            let (mut body, key) = (packet[Header::LEN..].to_vec(), one_time_key(key, envelope, header));
+            key.open_in_place(nonce(0), Aad::empty(), &mut body).ok()?;
+            body.truncate(CLEAR_LEN);
+            Some(body).filter(|clear| Bth::peek_dest_qp(clear) == Some(Qpn::MANAGEMENT))
         };
-        let is_ours = |clear: &Vec<u8>| {
-            header.dest_slot == self.slot && Bth::peek_dest_qp(clear) == Some(Qpn::MANAGEMENT)
-        };
-        let clear = self.keys.0.iter().find_map(open).filter(is_ours);
-        self.counters.dropped_forged += u64::from(clear.is_none());
-        clear.inspect(|clear| buffer[..clear.len()].copy_from_slice(clear)).map(|clear| clear.len())
+        let has_right_len = packet.len() == CLEAR_LEN + OVERHEAD;
+        match has_right_len.then(|| self.keys.0.iter().find_map(open)).flatten() {
+            None => self.counters.dropped_forged += 1,
+            Some(_) if self.farewells.len() == MAX_WAITING => self.on_stale_farewell(),
+            Some(clear) => self.farewells.push_back((*envelope, clear)),
+        }
     }
 }
 

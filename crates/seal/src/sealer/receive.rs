@@ -28,10 +28,6 @@ impl Sealer {
                     let opened = self.open_data(now, envelope, &header, &mut batch[len..end], start - len);
                     len += opened.map_or(0, |opened| opened + icrc::LEN);
                 }
-                Some(header) if header.kind == Kind::Farewell && !self.keys.0.is_empty() => {
-                    let opened = self.open_farewell(envelope, &header, &mut batch[len..end], start - len);
-                    len += opened.map_or(0, |opened| opened + icrc::LEN);
-                }
                 Some(header) => self.on_message(now, envelope, &header, &batch[start..end]),
                 None => self.on_clear(envelope, &batch[start..end]),
             }
@@ -89,11 +85,12 @@ impl Sealer {
             _ if header.source_port != 0 => return self.counters.dropped_forged += 1,
             Kind::Initiation => return self.on_initiation(now, envelope, header, packet),
             Kind::Response => return self.on_response(now, envelope, header, packet),
+            Kind::Farewell => return self.on_farewell(envelope, header, packet),
             Kind::WrongKey => Some(Mismatch::WrongKey { ours, theirs: Fingerprint(header.counter) }),
             Kind::NoKey => Some(Mismatch::PeerHasNoKey),
             // These never come to a process's own ports.
             Kind::Challenge | Kind::Running | Kind::Stopped => return self.counters.dropped_forged += 1,
-            Kind::Data | Kind::Farewell | Kind::NoSession | Kind::KeyNeeded => None,
+            Kind::Data | Kind::NoSession | Kind::KeyNeeded => None,
         };
         self.counters.key_notices += 1;
         // A notice must name a handshake or a session of ours, which only those who see our packets can do.

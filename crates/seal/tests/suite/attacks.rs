@@ -1,8 +1,9 @@
 //! Somebody on the path, with no key. Nothing of theirs opens, no session suffers, and each try is counted.
 
 use veroce_seal::{Counters, Limits};
+use veroce_wire::cm::MAD_LEN;
 use veroce_wire::sealed::{Header, Kind};
-use veroce_wire::{Envelope, Protocol};
+use veroce_wire::{Bth, Envelope, Protocol, icrc};
 
 use crate::wire::{Frame, MS, Wire, key};
 
@@ -270,14 +271,20 @@ fn a_farewell_opens_with_no_session_under_any_shared_key_and_only_whole_and_in_p
         std::array::from_fn(|index| Frame { envelope, bytes: sealed[index].clone() })
     };
     let mut packet = wire.packet(1, 7);
+    packet.resize(Bth::LEN + 8 + MAD_LEN + icrc::LEN, 0);
     let [_, data] = seal(&packet);
     packet[5..8].copy_from_slice(&[0, 0, 1]);
     let ([under_ours, farewell], [_, again]) = (seal(&packet), seal(&packet));
+    let ([_, short], [_, long]) = (seal(&packet[..packet.len() - 4]), seal(&[&packet[..], &[0; 4]].concat()));
     assert_ne!(farewell.bytes[Header::LEN..], again.bytes[Header::LEN..]);
 
     assert_refused(&mut wire, 1, data);
     assert_refused(&mut wire, 1, under_ours);
+    assert_refused(&mut wire, 1, short);
+    assert_refused(&mut wire, 1, long);
     assert_refused(&mut wire, 2, farewell.clone());
+    // It was not even tried.
+    assert_eq!(wire.processes[2].sealer.counters().dropped_no_session, 1);
     let moved = Envelope { source: [10, 0, 0, 3].into(), ..envelope };
     assert_refused(&mut wire, 1, Frame { envelope: moved, ..farewell.clone() });
     for bit in 0..farewell.bytes.len() * 8 {
@@ -289,5 +296,8 @@ fn a_farewell_opens_with_no_session_under_any_shared_key_and_only_whole_and_in_p
         assert_refused(&mut wire, 1, Frame { envelope, bytes: farewell.bytes[..len].to_vec() });
     }
     wire.inject(1, farewell);
-    assert_eq!(wire.processes[1].numbers(), [7]);
+    let receiver = &mut wire.processes[1];
+    let ((_, opened), len) = (receiver.sealer.poll_farewell().unwrap(), packet.len() - icrc::LEN);
+    assert_eq!((opened.len(), &opened[..len]), (packet.len(), &packet[..len]));
+    assert!(receiver.sealer.poll_farewell().is_none() && receiver.opened.is_empty());
 }

@@ -1,11 +1,13 @@
 //! A stand-in's answers for a stopped process. Only an authentic one to an outstanding challenge is believed, and only once.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use veroce_seal::{Challenge, Challenger, Credential, Limits, Presence, Sealer};
 
 use crate::wire::{key, keys};
 
+const STOPPED: Presence = Presence::Stopped(Duration::from_millis(1234));
 const SLOT: u8 = 7;
 const LISTENER: u64 = 0x0106_1d4c;
 
@@ -63,7 +65,7 @@ impl Asker {
 fn one_common_key_is_enough_and_no_session_is_needed() {
     let (common, theirs, ours) = (key(), key(), key());
     let held = credentials(&(theirs.clone() + &common), host(2), SLOT);
-    for (subject, presence) in [(SLOT.into(), Presence::Stopped), (LISTENER, Presence::Running)] {
+    for (subject, presence) in [(SLOT.into(), STOPPED), (LISTENER, Presence::Running)] {
         let mut asker = Asker::new(&(ours.clone() + &common), subject);
         let answer = asker.answer_of(&held, presence);
         assert_eq!(answer.len(), asker.challenge().len());
@@ -76,14 +78,26 @@ fn one_common_key_is_enough_and_no_session_is_needed() {
 fn an_answer_counts_once_and_cannot_be_kept_for_later() {
     let key = key();
     let (held, mut asker) = (credentials(&key, host(2), SLOT), Asker::new(&key, SLOT.into()));
-    let answers: Vec<_> = (0..17).map(|_| asker.answer_of(&held, Presence::Stopped)).collect();
+    let answers: Vec<_> = (0..17).map(|_| asker.answer_of(&held, STOPPED)).collect();
     assert_eq!(asker.hear(&answers[0]), None);
-    assert_eq!([asker.hear(&answers[1]), asker.hear(&answers[1])], [Some(Presence::Stopped), None]);
+    assert_eq!([asker.hear(&answers[1]), asker.hear(&answers[1])], [Some(STOPPED), None]);
     assert_eq!(asker.refusals(), (0, 2));
 
     let mut later = Asker::new(&key, SLOT.into());
     later.challenge();
     assert_eq!((later.hear(&answers[2]), later.refusals()), (None, (0, 1)));
+}
+
+#[test]
+fn an_answer_that_was_held_back_cannot_follow_a_later_one() {
+    let key = key();
+    let (held, mut asker) = (credentials(&key, host(2), SLOT), Asker::new(&key, SLOT.into()));
+    let [early, middle, late] = [STOPPED, Presence::Running, STOPPED].map(|it| asker.answer_of(&held, it));
+    assert_eq!(
+        [middle, early, late].map(|it| asker.hear(&it)),
+        [Some(Presence::Running), None, Some(STOPPED)]
+    );
+    assert_eq!(asker.refusals(), (0, 1));
 }
 
 #[test]
@@ -111,7 +125,7 @@ fn a_credential_speaks_for_no_other_slot_or_address_and_an_answer_to_no_other_as
     let mut asker = Asker::new(&key, SLOT.into());
     for (slot, addresses) in [(SLOT + 1, [1, 2]), (SLOT, [1, 3]), (SLOT, [3, 2])] {
         let addresses = addresses.map(host);
-        let answer = asker.ask(&credentials(&key, addresses[1], slot), addresses, Presence::Stopped).unwrap();
+        let answer = asker.ask(&credentials(&key, addresses[1], slot), addresses, STOPPED).unwrap();
         assert_eq!(asker.hear(&answer), None);
     }
     // Nor does it help to write the wanted address and slot on another's key.
@@ -119,7 +133,7 @@ fn a_credential_speaks_for_no_other_slot_or_address_and_an_answer_to_no_other_as
     for (address, slot) in [(host(3), SLOT), (host(2), SLOT + 1)] {
         let (held, label) = (credentials(&key, address, slot)[0].to_bytes(), Credential::LEN - 32);
         let relabelled = Credential::parse(&[&wanted[..label], &held[label..]].concat()).unwrap();
-        let answer = asker.answer_of(&[relabelled], Presence::Stopped);
+        let answer = asker.answer_of(&[relabelled], STOPPED);
         assert_eq!(asker.hear(&answer), None);
     }
     assert_eq!(asker.refusals(), (5, 0));

@@ -45,6 +45,8 @@ pub(super) enum Message<'a> {
     Finding(Datagram<'a>),
     /// Replaces what the stand-in answers challenges about the sender with. Only a member sends it.
     Credentials(Vec<Credential>),
+    /// This many more questions about the receiver were over the limit. Only one that has sent credentials gets it.
+    Refused(u32),
 }
 
 impl<'a> Message<'a> {
@@ -73,6 +75,7 @@ impl<'a> Message<'a> {
             Self::Credentials(all) => {
                 (std::iter::once(11).chain(all.iter().flat_map(Credential::to_bytes)).collect(), &[])
             }
+            Self::Refused(count) => ([&[12][..], &count.to_be_bytes()].concat(), &[]),
         }
     }
 
@@ -110,6 +113,7 @@ impl<'a> Message<'a> {
             9 => Self::Pong,
             10 => Self::Finding(datagram()?),
             11 => Self::Credentials(rest.chunks(Credential::LEN).filter_map(Credential::parse).collect()),
+            12 => Self::Refused(u32::from_be_bytes(*rest.first_chunk()?)),
             _ => return None,
         })
     }
@@ -197,7 +201,7 @@ mod tests {
     fn any_bytes_are_refused_or_read_back_as_they_are_written() {
         let (mut random, mut understood) = (fastrand::Rng::with_seed(1), 0);
         for _ in 0..20_000 {
-            let mut bytes: Vec<u8> = (0..random.usize(..80)).map(|_| random.u8(..12)).collect();
+            let mut bytes: Vec<u8> = (0..random.usize(..80)).map(|_| random.u8(..13)).collect();
             if let Some(port) = bytes.get_mut(35..37) {
                 port.copy_from_slice(&veroce_wire::ROCEV2_PORT.to_be_bytes());
             }

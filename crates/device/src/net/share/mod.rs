@@ -107,6 +107,10 @@ pub(crate) struct Group {
     pub findings: Vec<(IpAddr, Inquiry)>,
     /// A packet socket sees what comes from other hosts, so a relay's copy is one too many.
     pub has_tap: bool,
+    /// Findings are clear, so with a key they go to the inbox, to be refused like any clear packet.
+    pub has_key: bool,
+    /// The questions about this process that its stand-in has refused.
+    pub dropped_challenges: u64,
     /// Datagrams passed on to other processes.
     pub passed_on: u64,
     /// Last, so that the slot is free only when all else is.
@@ -171,6 +175,8 @@ impl Group {
             unsorted: Vec::new(),
             findings: Vec::new(),
             has_tap: false,
+            has_key: false,
+            dropped_challenges: 0,
             passed_on: 0,
             _slot_name: slot_name,
         };
@@ -268,16 +274,20 @@ impl Group {
         while let (start, buffer @ [_, ..]) = inbox.spare(1) {
             let entry = match connection.receive(&mut buffer[..BUFFER_LEN])? {
                 None => break,
-                Some((Message::Packets(Datagram { envelope, bytes, segment_len, .. }), _)) => {
+                Some((Message::Finding(Datagram { envelope, bytes, .. }), _)) if !self.has_key => {
+                    let finding = Inquiry::parse(bytes).filter(|_| self.findings.len() < MAX_FINDINGS);
+                    self.findings.extend(finding.map(|finding| (envelope.source, finding)));
+                    None
+                }
+                Some((Message::Packets(datagram) | Message::Finding(datagram), _)) => {
+                    let Datagram { envelope, bytes, segment_len, .. } = datagram;
                     let is_local = envelope.source == envelope.destination || envelope.source.is_loopback();
                     let is_copy = self.has_tap && relay.is_some() && !is_local && !is_for_common_slot(bytes);
                     let start = start + LABEL_LEN;
                     (!is_copy).then(|| Entry::new(envelope, start..start + bytes.len(), segment_len))
                 }
-                Some((Message::Finding(Datagram { envelope, bytes, .. }), _))
-                    if self.findings.len() < MAX_FINDINGS =>
-                {
-                    self.findings.extend(Inquiry::parse(bytes).map(|finding| (envelope.source, finding)));
+                Some((Message::Refused(count), _)) if relay.is_none() => {
+                    self.dropped_challenges += u64::from(count);
                     None
                 }
                 Some((Message::Ping, _)) => {

@@ -260,6 +260,28 @@ impl Cm {
     /// Takes the payload of a packet for QP 1. What is no CM message is ignored.
     pub fn receive(&mut self, now: Instant, envelope: &Envelope, payload: &[u8]) {
         let Ok(mad) = Mad::parse(payload) else { return };
+        if let Some(id) = self.named_by(envelope, &mad) {
+            let _ = self.update(now, id, |connection, step| connection.receive(&mad, step));
+        } else if let Some(answer) = self.receive_from_stranger(envelope, &mad) {
+            self.outbox.transmits.push_back(Transmit {
+                protocol: carrier(envelope.protocol),
+                source: envelope.destination,
+                destination: envelope.source,
+                mad: Mad::new(mad.transaction, answer),
+            });
+        }
+    }
+
+    /// The same for a dead process's farewell, which may be a recording and is never answered.
+    /// Says whether it ended a connection.
+    pub fn receive_farewell(&mut self, now: Instant, envelope: &Envelope, payload: &[u8]) -> bool {
+        let Ok(mad) = Mad::parse(payload) else { return false };
+        let Some(id) = self.named_by(envelope, &mad) else { return false };
+        self.update(now, id, |connection, step| connection.receive_farewell(&mad, step)).unwrap_or(false)
+    }
+
+    /// The connection that a message is for, if it came from that connection's peer.
+    fn named_by(&self, envelope: &Envelope, mad: &Mad) -> Option<CommId> {
         let by_request = |id| self.requests.get(&(envelope.source, id)).copied();
         let id = match mad.message {
             Message::Req(Req { local_id, .. })
@@ -276,16 +298,7 @@ impl Cm {
         };
         let from_peer =
             |id: &CommId| self.connections.get(id).is_some_and(|c| c.route.remote.ip() == envelope.source);
-        if let Some(id) = id.filter(from_peer) {
-            let _ = self.update(now, id, |connection, step| connection.receive(&mad, step));
-        } else if let Some(answer) = self.receive_from_stranger(envelope, &mad) {
-            self.outbox.transmits.push_back(Transmit {
-                protocol: carrier(envelope.protocol),
-                source: envelope.destination,
-                destination: envelope.source,
-                mad: Mad::new(mad.transaction, answer),
-            });
-        }
+        id.filter(from_peer)
     }
 
     fn unused_id(&mut self) -> CommId {

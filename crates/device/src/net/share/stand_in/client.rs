@@ -12,6 +12,7 @@ use super::super::farewells::FarewellReader;
 use super::super::socket_store::SocketStore;
 use super::super::{guest_ports, unix};
 use super::StandIn;
+use super::question_limit::QuestionLimit;
 use super::routing::Pending;
 use crate::net::Descriptor;
 
@@ -44,6 +45,8 @@ pub(super) struct Client {
     /// When the ping left that it has not answered, and the inquiries that wait for that.
     pub pinged: Option<Instant>,
     pub inquiries: Vec<Pending>,
+    /// It applies once there are credentials.
+    pub limit: QuestionLimit,
 }
 
 impl Client {
@@ -59,16 +62,21 @@ impl Client {
             credentials: Vec::new(),
             pinged: None,
             inquiries: Vec::new(),
+            limit: QuestionLimit::new(Instant::now()),
         }
     }
 
     /// Keeps a question until the process has answered a ping, or has failed to.
     pub fn ask(&mut self, question: Pending) {
+        let (now, has_room) = (Instant::now(), self.inquiries.len() < MAX_PENDING);
+        if !self.credentials.is_empty() && !self.limit.admits(now, has_room) {
+            return;
+        }
         if self.pinged.is_none() {
-            self.pinged = Some(Instant::now());
+            self.pinged = Some(now);
             self.connection.send(&Message::Ping);
         }
-        if self.inquiries.len() < MAX_PENDING {
+        if has_room {
             self.inquiries.push(question);
         }
     }

@@ -6,6 +6,7 @@
 
 mod client;
 mod outbox;
+mod question_limit;
 mod routing;
 mod start;
 
@@ -164,7 +165,13 @@ impl StandIn {
             Role::Stranger(until) => Some(until),
             _ => client.pinged.filter(|_| !client.inquiries.is_empty()).map(|at| at + PING_PATIENCE),
         });
-        clients.chain(self.refresh_at).chain(self.accept_at).chain(self.outbox.deadline()).min()
+        let reports = self.clients.iter().filter_map(|client| client.limit.report_at);
+        clients
+            .chain(reports)
+            .chain(self.refresh_at)
+            .chain(self.accept_at)
+            .chain(self.outbox.deadline())
+            .min()
     }
 
     fn run_timers(&mut self, now: Instant) {
@@ -176,9 +183,14 @@ impl StandIn {
             match self.clients[index] {
                 Client { role: Role::Stranger(until), .. } if until <= now => self.dismiss(index),
                 Client { pinged: Some(at), .. } if at + PING_PATIENCE <= now => {
-                    self.reply_for(index, Presence::Stopped)
+                    self.reply_for(index, Presence::Stopped(now - at))
                 }
                 _ => {}
+            }
+        }
+        for client in &mut self.clients {
+            if let Some(count) = client.limit.poll_report(now) {
+                client.connection.send(&Message::Refused(count));
             }
         }
         self.outbox.on_timer(now);
