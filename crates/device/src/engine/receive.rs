@@ -162,7 +162,11 @@ impl Engine {
         };
         let kind = packet.header.bth.opcode.kind();
         let is_probe = matches!(kind, Kind::RttRequest | Kind::RttResponse);
-        let waited = arrived.filter(|_| is_probe).map_or(Duration::ZERO, Timestamp::age);
+        let waited = arrived.filter(|_| is_probe).map_or(Duration::ZERO, |arrived| {
+            // `now` may be milliseconds old, if this thread has been off the CPU since.
+            let age = arrived.age();
+            age.saturating_sub(self.clock.now() - now)
+        });
         let incoming =
             Incoming::new(envelope, &packet.header, packet.payload).trimmed(cut.is_some()).waited(waited);
         let key = match key {
