@@ -7,6 +7,7 @@
 
 mod burst;
 mod context;
+mod detour;
 mod paths;
 mod reps;
 mod rtt;

@@ -17,6 +17,7 @@ use std::fmt;
 use veroce_wire::RttEth;
 
 use super::Rtt;
+use super::detour::Findings;
 use super::reps::Reps;
 use crate::time::Nanos;
 use crate::{Instant, PathMode, Platform, Settings};
@@ -91,8 +92,9 @@ pub(crate) struct Path {
     pub packets_lost: u64,
     pub marks: u64,
     pub last_probe: Option<RttEth>,
-    /// What the last survey found. A host's stall can only add to that, so the lesser of two is believed.
-    surveyed: Option<Nanos>,
+    findings: Option<Findings>,
+    /// The least time that a probe has spent in the network.
+    quickest_probe: Option<Nanos>,
     /// While it is doubted: when to probe it next.
     probe_at: Option<Instant>,
     unanswered: u8,
@@ -166,6 +168,7 @@ pub(crate) struct Paths {
     /// The least `service` among the paths last chosen from.
     service_floor: u64,
     survey: Survey,
+    quickest_probe: Option<Nanos>,
     probe_turn: usize,
     next_routine_probe: Option<Instant>,
     next_doubt_probe: Option<Instant>,
@@ -376,20 +379,21 @@ impl Paths {
         path.answered();
         path.measure(probe.whole_rtt().into());
         path.last_probe = Some(*probe);
+        let rtt = Nanos::from(probe.network_rtt());
+        let lower = |least: &mut Option<Nanos>| *least.insert(least.map_or(rtt, |least| least.min(rtt)));
+        let beyond_quickest = lower(&mut path.quickest_probe) - lower(&mut self.quickest_probe);
         if number != 0 && number == self.survey.number {
-            let rtt = Nanos::from(probe.network_rtt());
-            let least = self.survey.least.map_or(rtt, |least| least.min(rtt));
+            let least = lower(&mut self.survey.least);
             // Less than an acknowledgment may be delayed is the hosts' jitter.
             let found =
                 Some(rtt - least).filter(|found| *found > platform.ack_delay.into()).unwrap_or_default();
-            let found = path.surveyed.replace(found).map_or(found, |before| before.min(found));
-            // The quickest path may have had a queue of its own, so the least round trips have a say too.
-            let is_longer = found.max(path.detour) > platform.ack_delay.into();
-            path.detour = if is_longer { found.max(path.least - shortest) } else { Nanos(0) };
+            let findings = path.findings.map_or(Findings::first(found), |it| it.then(found));
+            let most = (path.least - shortest).min(beyond_quickest);
+            path.findings = Some(findings);
+            path.detour = findings.detour(path.detour, most, platform.ack_delay.into());
             if path.detour > Nanos(0) {
                 path.slow_until = Instant::ZERO;
             }
-            self.survey.least = Some(least);
             self.longest_detour = self.all.iter().map(|path| path.detour).max().unwrap_or_default();
         }
         Some(PathId(index))

@@ -52,6 +52,26 @@ fn two_dozen_processes_settle_below_the_top_of_a_small_buffer() {
     assert!(mean < 0.05, "{mean}");
 }
 
+/// Stalls make the buffer look deeper than it is, and those that join late find it full from the start.
+#[test]
+fn a_crowd_on_busy_hosts_tells_overflow_from_noise() {
+    for (processes, noise, fairness) in [(24, 0.0, 0.75), (5, 0.03, 0.9)] {
+        let mut lab = Lab::routed(1, 500, 0);
+        lab.network.routes[0].set_queue(192 << 10);
+        lab.network.loss = noise;
+        for index in 0..processes {
+            lab = lab.start(Workload::WRITES);
+            let process = lab.processes.last_mut().unwrap();
+            process.stall = Some((ms(6), ms(90 + index)));
+            lab.run_for(ms(10));
+        }
+        lab.run_for(ms(1000));
+        let measured = lab.measure(ms(2000));
+        assert!(measured.retransmitted_share() < 0.05, "{processes}: {measured:?}");
+        assert!(measured.fairness() > fairness && measured.goodput() > 450.0, "{processes}: {measured:?}");
+    }
+}
+
 #[test]
 fn qps_get_equal_bytes_whatever_their_messages() {
     for protocol in PROTOCOLS {

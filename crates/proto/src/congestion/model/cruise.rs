@@ -109,6 +109,12 @@ impl Model {
 
     /// The share `excess` of what was sent has been lost to congestion, which was `lost` packets.
     pub(super) fn on_congestion(&mut self, now: Instant, excess: f64, lost: f64) {
+        if self.loss.is_chronic()
+            && self.loss.is_overflow(self.loss.noise + excess)
+            && self.policer.rate().is_none()
+        {
+            self.path.on_overflow_at(self.path.delay(&self.last).max(self.path.delay(&self.earlier)));
+        }
         self.back_off(now, excess.max(self.last.discarded.min(MOST_FOR_DISCARDS)));
         if let Some(rate) = self.policer.rate() {
             let rate = (rate / (1.0 - self.loss.noise)).max(self.scale.least_rate());

@@ -44,6 +44,8 @@ pub(super) struct Finding {
     /// What it sent last, and whether that was clear of the buffer's top.
     pub packets: Tally,
     pub had_room: bool,
+    /// All of that met under half the queue from before.
+    pub is_lull: bool,
     /// Even the drain lost more than any noise, so the window from before it was far too large.
     pub has_flooded: bool,
     /// How far apart its steps' standing round trips were.
@@ -64,6 +66,7 @@ pub(super) struct Drain {
     trough: (f64, Instant),
     crest: f64,
     packets: Tally,
+    is_lull: bool,
     was_empty: bool,
     has_flooded: bool,
 }
@@ -84,6 +87,7 @@ impl Drain {
             trough: (f64::MAX, now),
             crest: 0.0,
             packets: Tally::default(),
+            is_lull: true,
             was_empty: false,
             has_flooded: false,
         }
@@ -109,10 +113,12 @@ impl Drain {
             path.emptied = path.emptied.max(self.trough.1);
         }
         let is_empty = path.emptied > self.began;
-        let had_room = path.had_room(outcome);
+        let is_lull = path.is_lull(outcome.standing_rtt, path.delay(before));
+        let had_room = path.had_room(outcome) && (is_lull || !loss.is_overflow(self.cause.suspect().share()));
         if !had_room && !path.is_level() || had_room && packets.exceeds(MOST_NOISE) {
-            self.packets = Tally::default();
+            (self.packets, self.is_lull) = (Tally::default(), true);
         }
+        self.is_lull &= is_lull;
         self.packets.add(packets);
         let suspect = self.cause.suspect();
         let is_judged = suspect.lost == 0.0
@@ -131,6 +137,7 @@ impl Drain {
                 is_empty,
                 packets: self.packets,
                 had_room,
+                is_lull: self.is_lull,
                 has_flooded: self.has_flooded,
                 spread: self.crest - self.trough.0,
             });

@@ -50,6 +50,21 @@ impl Model {
         let last = &self.last;
         let arrived =
             last.delivery_rate.max(self.earlier.delivery_rate).min(last.sending_rate).min(last.rate());
+        // Startup's steps are so short that one lost acknowledgment leaves a step with next to nothing too.
+        let arrived = if matches!(cause, Cause::Startup(_)) {
+            arrived.max(pipe / last.mean_rtt / STARTUP_GAIN)
+        } else {
+            arrived
+        };
+        // A crowd that has filled a buffer from the start sees no queue to wait for, and must empty it at one go.
+        let has_lost = !self.loss.is_quiet() || cause.suspect().lost > 0.0 || last.lost > 0.0;
+        let is_joint = !matches!(cause, Cause::Alarm(_));
+        let is_blind = is_joint
+            && has_lost
+            && last.detour < self.path.resolution
+            && self.path.is_short()
+            && self.path.may_be_full();
+        let arrived = if is_blind { arrived / 2.0 } else { arrived };
         self.phase = Phase::Drain(Drain::new(now, cause, (pipe.min(self.window), arrived), &self.path));
         // A loss is known later than an arrival, by RACK's quarter of a round trip. Both count from then on.
         let lag = if cause.suspect().lost > 0.0 { self.path.min_rtt / 4.0 } else { 0.0 };
@@ -77,11 +92,15 @@ impl Model {
         let is_alarm = matches!(cause, Cause::Alarm(_));
         self.loss.check_for_crowd(now, finding.packets, &self.path);
         let had_room = finding.had_room || self.path.is_level() && !self.loss.is_crowded(now, &self.path);
-        let is_congested =
-            suspect.lost > 0.0 && self.loss.judge(suspect, finding.packets, had_room, self.path.min_rtt);
+        let is_congested = suspect.lost > 0.0
+            && self.loss.judge(suspect, finding.packets, (had_room, finding.is_lull), self.path.min_rtt);
         self.is_full = is_congested && !had_room;
-        if is_congested {
+        // A top that is not there would leave the link to the flows that know of none, so it takes more proof than a cut.
+        if is_congested && self.loss.is_overflow(suspect.share()) {
             self.path.on_overflow();
+        } else if suspect.lost > 0.0 {
+            // What showed the buffer's top may have been this noise too.
+            self.path.depth.take_if(|_| !self.loss.is_quiet());
         }
         if finding.has_flooded {
             self.window = self.window.min(STARTUP_GAIN * during.flight);

@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use super::lulls::Lulls;
 use super::path::PathModel;
 use crate::Instant;
 
@@ -28,6 +29,8 @@ pub(super) const MOST_NOISE: f64 = 0.45;
 const CROWDED_FOR: Duration = Duration::from_secs(2);
 /// However often drains have found congestion, one alarm in 2^this has another.
 const MOST_FINDINGS: u32 = 4;
+/// Startup overflows a buffer once, and what it sent last may raise a second alarm. A third is neither.
+const CHRONIC: u32 = 3;
 
 /// Packets, and those of them that were lost.
 #[derive(Clone, Copy, Debug, Default)]
@@ -44,6 +47,11 @@ impl Tally {
 
     pub fn share(self) -> f64 {
         self.lost / self.total.max(1.0)
+    }
+
+    /// The greatest share that could have lost so few, by three standard errors.
+    fn most_share(self) -> f64 {
+        (self.lost + 3.0 * (self.lost + 1.0).sqrt()) / self.total.max(1.0)
     }
 
     /// Whether more than `share` was lost, by at least one standard error.
@@ -70,6 +78,11 @@ pub(super) fn alarm_level(noise: f64, tolerance: f64) -> f64 {
 pub(super) struct LossModel {
     /// The share of packets that is lost whatever the rate.
     pub noise: f64,
+    /// The same by a drain that had a long queue, which counts only as far as the lulls bear it out.
+    claimed: Option<f64>,
+    pub lulls: Lulls,
+    /// The last drain had no room, so only the lulls tell of noise.
+    is_unjudged: bool,
     /// The losses beyond noise and tolerance, and all packets, since there were last none.
     excess: f64,
     suspect: Tally,
@@ -89,11 +102,16 @@ impl LossModel {
     pub fn watch(&mut self, packets: Tally, weight: f64) -> Option<Tally> {
         self.since_set.add(packets);
         // Noise may also end, and what is left of it must not hide congestion.
-        let Tally { lost, total } = self.since_set;
         // One step's losses may be found late, so it falls by only a part of its margin.
-        let bound = (lost + 3.0 * (lost + 1.0).sqrt()) / total.max(1.0);
-        self.noise = bound.clamp(self.noise * (1.0 - NOISE_MARGIN / 2.0), self.noise);
-        if total > 100.0 * PACKETS_TO_JUDGE {
+        let bound = self.since_set.most_share();
+        let lower = |noise: f64| bound.clamp(noise * (1.0 - NOISE_MARGIN / 2.0), noise);
+        self.claimed = self.claimed.map(lower);
+        self.noise = self.claimed.map_or(lower(self.noise), |claimed| self.lulls.bear_out(claimed));
+        // More than a few percent may be the overflow of a buffer that has never been seen but full.
+        if self.is_unjudged && self.lulls.most_noise() < 4.0 * TOLERANCE {
+            self.noise = self.noise.max(self.lulls.share());
+        }
+        if self.since_set.total > 100.0 * PACKETS_TO_JUDGE {
             self.since_set = Tally::default();
         }
         let tolerance = TOLERANCE / weight + NOISE_MARGIN * self.noise;
@@ -118,6 +136,16 @@ impl LossModel {
         self.findings > 0 && self.alarms < 1 << self.findings.min(MOST_FINDINGS)
     }
 
+    /// Whether this share of packets is far more than lulls have lost.
+    pub fn is_overflow(&self, lost: f64) -> bool {
+        lost > 2.0 * self.lulls.most_noise()
+    }
+
+    /// Whether congestion keeps coming back.
+    pub fn is_chronic(&self) -> bool {
+        self.findings + self.alarms >= CHRONIC
+    }
+
     /// What was taken for noise when the least round trip seemed longer was met behind a queue, and may have been
     /// its overflow.
     #[inline]
@@ -130,7 +158,7 @@ impl LossModel {
     /// Takes the packets that a drain has sent.
     pub fn check_for_crowd(&mut self, now: Instant, packets: Tally, path: &PathModel) {
         if packets.exceeds(MOST_NOISE) && path.may_be_full() {
-            (self.noise, self.crowded_until) = (0.0, now + CROWDED_FOR);
+            (self.noise, self.claimed, self.crowded_until) = (0.0, None, now + CROWDED_FOR);
         }
     }
 
@@ -144,7 +172,7 @@ impl LossModel {
     }
 
     /// Whether noise is too rare to explain a loss.
-    fn is_quiet(&self) -> bool {
+    pub fn is_quiet(&self) -> bool {
         self.noise <= TOLERANCE
     }
 
@@ -155,24 +183,40 @@ impl LossModel {
     }
 
     /// Compares the loss `before` a drain with that `during` it, and returns whether the first was congestion.
-    /// Unless the drain has emptied the queue, loss may be that queue's overflow however little we send.
-    pub fn judge(&mut self, mut before: Tally, during: Tally, is_empty: bool, min_rtt: f64) -> bool {
+    /// Unless the drain had room in the buffer, loss may be its overflow however little we send. Unless it was a lull,
+    /// that room may only have seemed to be there.
+    pub fn judge(
+        &mut self,
+        mut before: Tally,
+        during: Tally,
+        (had_room, is_lull): (bool, bool),
+        min_rtt: f64,
+    ) -> bool {
         let has_fallen = during.share() < before.share().midpoint(self.noise);
         // By how many standard errors.
         let share = (before.lost + during.lost) / (before.total + during.total);
         let error = (share * (1.0 - share) * (1.0 / before.total + 1.0 / during.total)).sqrt();
-        let is_congestion =
-            has_fallen || before.share() - during.share() > 3.0 * error || !is_empty || share > MOST_NOISE;
+        let mut is_congestion =
+            has_fallen || before.share() - during.share() > 3.0 * error || !had_room || share > MOST_NOISE;
+        // Noise that comes in bursts may spare a whole drain, or most of one, and still be there.
+        let is_close = is_lull && !self.is_quiet() && during.share() > before.share() / 8.0;
+        let unrefuted = if is_lull { self.noise.min(during.most_share()) } else { 0.0 };
         before.add(during);
-        if is_empty {
-            self.noise = if is_congestion { during } else { before }.share();
+        self.is_unjudged = !had_room;
+        if had_room {
+            self.noise = if is_congestion { during.share().max(unrefuted) } else { before.share() };
             if self.noise > MOST_NOISE {
                 self.noise = 0.0;
+            }
+            self.claimed = (!is_lull).then_some(self.noise);
+            if !is_lull {
+                is_congestion |= self.is_overflow(before.share());
+                self.noise = self.lulls.bear_out(self.noise);
             }
             (self.since_set, self.min_rtt) = (Tally::default(), min_rtt);
         }
         (self.excess, self.suspect) = (0.0, Tally::default());
-        (self.findings, self.alarms) = (if is_congestion { self.findings + 1 } else { 0 }, 0);
+        (self.findings, self.alarms) = (if is_congestion && !is_close { self.findings + 1 } else { 0 }, 0);
         is_congestion
     }
 }

@@ -22,6 +22,7 @@ mod drain;
 mod experiment;
 mod host_delay;
 mod loss;
+mod lulls;
 mod path;
 mod policer;
 mod return_path;
@@ -281,6 +282,11 @@ impl Algorithm for Model {
             self.latest_rtt = rtt.as_secs_f64();
             self.path.measure(now, (rtt.saturating_sub(ack.detour).as_secs_f64() - stall).max(1e-9));
             self.loss.on_min_rtt(&self.path);
+            if self.path.has_fallen_from(min_rtt) {
+                self.loss.lulls = Default::default();
+            }
+            let usual = self.path.delay(&self.last).min(self.path.delay(&self.earlier));
+            self.loss.lulls.on_ack(ack, self.path.is_lull(self.latest_rtt - ack.detour.as_secs_f64(), usual));
         }
         self.restart_window += f64::from(ack.bytes);
         self.policer.on_ack(ack.bytes);
@@ -334,6 +340,9 @@ impl Algorithm for Model {
     }
 
     fn on_loss(&mut self, now: Instant, loss: &Loss) {
+        if !matches!(loss.cause, LossCause::Timeout | LossCause::Trimmed) {
+            self.loss.lulls.on_loss(loss);
+        }
         if loss.cause == LossCause::Timeout {
             if loss.discarded > 0 {
                 self.restart_window = self.scale.least_window;
@@ -358,7 +367,9 @@ impl Algorithm for Model {
     /// A probe's timestamps leave out both hosts' delays, so it may show that there is no queue in the network.
     fn on_probe(&mut self, now: Instant, probe: &RttEth) {
         self.return_path.on_probe(now, probe, self.path.resolution);
+        self.path.return_queue = self.return_path.queue(now, self.scale.cycle(self.path.min_rtt));
         self.host_delay.on_probe(now, probe);
+        self.path.on_probe(now, probe.network_rtt().as_secs_f64());
         if !matches!(self.phase, Phase::Drain(_)) {
             self.step.sample(now, probe.network_rtt().as_secs_f64(), self.interval());
         }

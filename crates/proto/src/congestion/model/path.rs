@@ -10,12 +10,17 @@ const RELATIVE_RESOLUTION: f64 = 1.0 / 128.0;
 const LEVEL: f64 = 1.0 / 16.0;
 /// The time in which a depth grows e times: five cycles, in which a crowd would have overflowed the buffer again.
 const FADING: f64 = 1.0;
+/// It grows twice as fast after this long with no loss at all, which a flow in a crowd meets in each cycle or so.
+const CALM: f64 = 0.25;
 /// At 1 Gbit/s, this makes the queue as long as a host's jitter.
 const MOST_RESERVE: f64 = 5.0;
 /// It fades within a cycle or so. The one dry step that another flow's drain makes in each then adds up to nothing.
 const RESERVE_FADING: f64 = 0.2;
 /// With less than this share of the buffer free, a loss may be its overflow.
 const NEAR_THE_TOP: f64 = 0.25;
+
+/// A round trip of up to this may be nothing but a buffer that a drain can empty. It is the longest step.
+const SHORT: f64 = 0.016;
 
 /// Times are in seconds.
 #[derive(Debug)]
@@ -33,6 +38,10 @@ pub(super) struct PathModel {
     pub emptied: Instant,
     /// The delay of the full buffer, once that has been seen to overflow.
     pub depth: Option<f64>,
+    /// The part of the delay that acknowledgments meet on their way back, in a buffer that is not this one.
+    pub return_queue: f64,
+    /// For how long nothing has been lost.
+    calm: f64,
     /// The factor by which the queue is kept longer, because hosts that stall have let it run dry.
     pub reserve: f64,
 }
@@ -47,6 +56,8 @@ impl PathModel {
             peak_rtt: 0.0,
             emptied: Instant::ZERO,
             depth: None,
+            return_queue: 0.0,
+            calm: 0.0,
             reserve: 1.0,
         }
     }
@@ -58,6 +69,13 @@ impl PathModel {
         }
         self.min_rtt = self.min_rtt.min(rtt);
         if rtt - self.min_rtt < self.resolution.max(RELATIVE_RESOLUTION * self.min_rtt) {
+            self.emptied = now;
+        }
+    }
+
+    /// A probe's time in the network shows an empty queue even where the hosts delay every acknowledgment.
+    pub fn on_probe(&mut self, now: Instant, network_rtt: f64) {
+        if network_rtt < self.min_rtt + self.resolution / 2.0 {
             self.emptied = now;
         }
     }
@@ -83,6 +101,12 @@ impl PathModel {
         outcome.flight - outcome.rate() * self.delay(outcome)
     }
 
+    /// Whether a round trip has met under half of the `usual` delay, or none.
+    #[inline]
+    pub fn is_lull(&self, rtt: f64, usual: f64) -> bool {
+        rtt - self.min_rtt < (usual / 2.0).max(2.0 * self.resolution)
+    }
+
     /// Whether round trips have never varied: there is no buffer, or it has always been empty, or always full.
     pub fn is_level(&self) -> bool {
         self.max_rtt.max(self.peak_rtt) - self.min_rtt < self.ripple()
@@ -94,14 +118,21 @@ impl PathModel {
         self.resolution + LEVEL * self.min_rtt
     }
 
-    /// Whether the least round trip may be that of a buffer that has been full from the start.
+    /// Whether the least round trip may be that of a buffer that has been full from the start. A short one may
+    /// vary by half, since hosts that crowd a link are often busy too.
     pub fn may_be_full(&self) -> bool {
-        self.is_level() && self.min_rtt > 2.0 * self.resolution
+        let is_level = self.is_level() || self.is_short() && self.max_rtt < 1.5 * self.min_rtt;
+        is_level && self.min_rtt > 2.0 * self.resolution
+    }
+
+    pub fn is_short(&self) -> bool {
+        self.min_rtt < SHORT
     }
 
     /// The share of the buffer's upper half that a step left free, as far as its top is known.
     pub fn free_share(&self, outcome: &Outcome) -> f64 {
-        self.depth.map_or(1.0, |depth| (2.0 * (1.0 - self.delay(outcome) / depth)).clamp(0.0, 1.0))
+        let delay = self.delay(outcome) - self.return_queue;
+        self.depth.map_or(1.0, |depth| (2.0 * (1.0 - LEVEL - delay / depth)).clamp(0.0, 1.0))
     }
 
     /// Takes a step that lasted for `span`, in which the queue was meant to stand.
@@ -114,9 +145,17 @@ impl PathModel {
         self.depth = Some(self.max_rtt - self.min_rtt).filter(|depth| *depth > self.ripple());
     }
 
+    /// Loss comes again and again at this `delay`. That is the buffer's top, whatever stalls have added to `max_rtt`.
+    pub fn on_overflow_at(&mut self, delay: f64) {
+        let depth = delay.min(self.max_rtt - self.min_rtt);
+        self.depth = Some(depth).filter(|depth| *depth > self.ripple()).or(self.depth);
+    }
+
     /// Takes a step that lasted for `span`. A depth that no overflow confirms fades, or flows that never met it would
     /// keep an advantage. It goes at once if the queue has stood above it.
     pub fn age(&mut self, outcome: &Outcome, span: f64) {
+        self.calm = if outcome.lost > 0.0 { 0.0 } else { self.calm + span };
+        let span = span * (1.0 + self.calm / CALM);
         let least = self.delay(outcome) - self.ripple();
         self.depth = self.depth.filter(|depth| *depth >= least).map(|depth| depth * (1.0 + span / FADING));
     }
