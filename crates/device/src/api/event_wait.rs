@@ -19,6 +19,8 @@ use crate::{CompletionChannel, Device};
 const SPIN: Duration = Duration::from_micros(100);
 /// After this many polls in vain, each gives up the core: the peer may be waiting for it.
 const POLLS_BEFORE_YIELDING: u32 = 16;
+/// An event loop's other descriptors are looked at once in so many polls, since that costs as much as a poll.
+const POLLS_PER_LOOK: u32 = 4;
 
 thread_local! {
     /// The engine whose lease this thread has earned. It is taken out while in use, so our own calls do not nest.
@@ -68,16 +70,24 @@ impl Device {
             if !engine.lease.is_earned(engine.clock.now()) {
                 return;
             }
+            let (announced, mut polls) = (engine.resources.cqs.announced, 0);
             let look = |engine: &mut Engine, has_slept| {
                 receive(engine, has_slept);
-                let mut set = [interest(epoll)];
-                process::wait_for(&mut set, Some(Duration::ZERO));
-                !may_sleep || set[0].revents != 0
+                let is_due = has_slept || polls % POLLS_PER_LOOK == 0;
+                polls += 1;
+                // An announcement is nearly always for this set. If not, peers wait for one term at most.
+                !may_sleep || engine.resources.cqs.announced != announced || is_due && is_ready(epoll)
             };
             wait(&shared, engine, epoll, look);
         }
         EARNED.set(Some(earned));
     }
+}
+
+fn is_ready(epoll: RawFd) -> bool {
+    let mut set = [interest(epoll)];
+    process::wait_for(&mut set, Some(Duration::ZERO));
+    set[0].revents != 0
 }
 
 /// After a sleep it reads every socket, since any may have been what woke it.

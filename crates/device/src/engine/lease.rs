@@ -100,7 +100,12 @@ impl Lease {
     /// Whether the calling thread is in a round, and so will soon post or wait again.
     #[inline]
     pub fn is_in_round(&self) -> bool {
-        self.replies_left > 0 && self.is_held() && self.taker == Some(this_thread())
+        self.replies_left > 0 && self.is_held_here()
+    }
+
+    #[inline]
+    fn is_held_here(&self) -> bool {
+        self.is_held() && self.taker == Some(this_thread())
     }
 
     /// Whether a long round has kept peers waiting for a term, so that the holder must now make a pass.
@@ -126,7 +131,7 @@ impl Lease {
     /// Whether an empty poll of an armed queue need not look for packets. A program that polls on does look.
     #[inline]
     pub fn excuses_poll(&mut self) -> bool {
-        self.is_in_round() && std::mem::take(&mut self.is_in_event)
+        self.is_held_here() && std::mem::take(&mut self.is_in_event)
     }
 
     /// Starts a term, for a thread that polls.
