@@ -123,6 +123,7 @@ impl Drain {
         let suspect = self.cause.suspect();
         let is_judged = suspect.lost == 0.0
             || had_room && self.packets.total >= suspect.packets_to_judge()
+            || had_room && self.packets.is_enough()
             || loss.has_gone(suspect, self.packets);
         // It holds an empty queue for a step, so that the other flows see it too.
         let is_brief = is_empty

@@ -59,6 +59,11 @@ impl Tally {
         self.lost > share * self.total + self.total.sqrt() / 2.0
     }
 
+    /// Whether these have lost enough to show that the loss goes on, however little there was before.
+    pub fn is_enough(self) -> bool {
+        self.lost >= LOSSES_TO_JUDGE && self.total >= PACKETS_TO_JUDGE
+    }
+
     /// The packets that a drain must send to show whether this loss goes on.
     pub fn packets_to_judge(self) -> f64 {
         if self.lost == 0.0 {

@@ -105,7 +105,8 @@ struct Model {
     last: Outcome,
     earlier: Outcome,
     latest_rtt: f64,
-    /// A bound on the window since go-back-N timed out. What it sends again may all be still on its way.
+    /// A bound on the window since a flood of losses, or since go-back-N timed out, when what it sends again may all be
+    /// still on its way. It doubles each round trip.
     restart_window: f64,
     /// Under the least window, the pacer sends this much in each latest round trip, as in Swift.
     window: f64,
@@ -354,13 +355,15 @@ impl Algorithm for Model {
         } else if loss.cause == LossCause::Trimmed {
             // Each is a packet that a queue had no room for, where a mark asks only for half.
             self.step.marked += 2.0 * f64::from(loss.bytes);
-        } else if self.step.on_loss(loss)
-            && let Phase::Startup(startup) = &self.phase
-        {
-            self.window = match Startup::is_flooding(&self.step) {
-                true => (self.window - f64::from(loss.bytes)).max(self.scale.initial_window),
-                false => startup.grown(self.window, loss.bytes),
-            };
+        } else if self.step.on_loss(loss) {
+            let less = |window: f64| (window - f64::from(loss.bytes)).max(self.scale.initial_window);
+            match (&self.phase, Startup::is_flooding(&self.step)) {
+                (Phase::Startup(_), true) => self.window = less(self.window),
+                (Phase::Startup(startup), false) => self.window = startup.grown(self.window, loss.bytes),
+                // A step is too long to wait for when a policer's bucket has run out.
+                (_, true) => self.restart_window = less(self.restart_window.min(self.limit().window as f64)),
+                (_, false) => {}
+            }
         }
     }
 
