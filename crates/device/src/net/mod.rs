@@ -8,6 +8,7 @@ mod datapath;
 mod descriptor;
 mod diagnosis;
 mod error;
+mod fork_mark;
 mod frame;
 mod impair;
 mod inbox;

@@ -13,6 +13,7 @@ use veroce_wire::sealed::{Header, OVERHEAD};
 use veroce_wire::{Envelope, Protocol, TrafficClass};
 
 use super::batch::{Batch, MAX_BYTES, MAX_PACKETS};
+use super::fork_mark::ForkMark;
 use super::inbox::Entry;
 use super::inquiry::{management_packet, management_payload};
 use super::output::Output;
@@ -26,7 +27,7 @@ pub(super) struct Sealing {
     sealer: Sealer,
     watch: Option<KeyWatch>,
     /// A copy of this process would repeat its nonces. A fork that runs no handlers leaves only this to tell by.
-    process: u32,
+    fork_mark: ForkMark,
     sealed: Vec<u8>,
     /// Kept, to be sealed again when the keys change.
     farewells: HashMap<CommId, Transmit>,
@@ -46,7 +47,7 @@ impl Sealing {
         Ok(Self {
             sealer,
             watch,
-            process: std::process::id(),
+            fork_mark: ForkMark::new(),
             sealed: Vec::new(),
             farewells: HashMap::new(),
             has_news: false,
@@ -63,7 +64,7 @@ impl Sealing {
 
     #[inline]
     fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.fork_mark.is_inherited()
     }
 
     #[inline]
