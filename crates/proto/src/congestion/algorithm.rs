@@ -25,6 +25,9 @@ pub trait Algorithm: Send + fmt::Debug {
     /// Packets were lost.
     fn on_loss(&mut self, _now: Instant, _loss: &Loss) {}
 
+    /// An RTT probe left.
+    fn on_probe_sent(&mut self, _now: Instant) {}
+
     /// An RTT probe came back. It gives three delays: the network's round trip, the far host's, and one way.
     fn on_probe(&mut self, _now: Instant, _probe: &RttEth) {}
 

@@ -292,7 +292,7 @@ impl Peer {
     #[inline]
     pub fn timed(&mut self, path: PathId, rtt: Nanos) {
         let detour = self.paths.measure(path, rtt, self.rtt.least);
-        self.rtt.update(rtt - detour);
+        self.rtt.sample(rtt - detour);
         self.context(path).sample(rtt, detour);
     }
 
@@ -313,6 +313,7 @@ impl Peer {
     /// Tells each context what the acknowledgment showed it.
     #[inline]
     pub fn end_ack(&mut self, now: Instant) {
+        self.rtt.end_ack();
         let count = self.contexts.len();
         let marked = self.marked.take().map(|path| path.index() % count);
         let mut wants_survey = false;
@@ -361,14 +362,19 @@ impl Peer {
             return None;
         }
         let path = self.paths.due_probe(now, &link.settings, || self.rtt.rto(&link.settings.platform))?;
-        Some((self.port(link, path), probe(now, path.index() as u32)))
+        Some((self.port(link, path), self.probe(now, path, path.index() as u32)))
     }
 
     /// The same for the next probe of a survey.
     #[inline]
     pub fn survey_probe(&mut self, now: Instant) -> Option<(u16, RttEth)> {
         let (path, name) = self.paths.next_in_survey()?;
-        Some((self.paths[path].port, probe(now, name)))
+        Some((self.paths[path].port, self.probe(now, path, name)))
+    }
+
+    fn probe(&mut self, now: Instant, path: PathId, context: u32) -> RttEth {
+        self.context(path).signal(|algorithm| algorithm.on_probe_sent(now));
+        RttEth { context, tx1: now.as_nanos() as u32, ..RttEth::default() }
     }
 
     /// An RTT probe came back at `arrived`. Returns whether it can be one of ours.
@@ -380,8 +386,4 @@ impl Peer {
         self.context(path).signal(|algorithm| algorithm.on_probe(now, &probe));
         true
     }
-}
-
-fn probe(now: Instant, context: u32) -> RttEth {
-    RttEth { context, tx1: now.as_nanos() as u32, ..RttEth::default() }
 }

@@ -21,13 +21,24 @@ pub(crate) struct Rtt {
     /// samples in between do not show it.
     floor_lasts: bool,
     has_timed_out: bool,
+    /// The least sample in the acknowledgment that is being read.
+    sample: Option<Nanos>,
+    /// Its only sample came after a timeout, and may be far too long.
+    is_rough: bool,
 }
 
 impl Rtt {
+    /// Of several samples in one acknowledgment, all but the least have also waited for it.
     #[inline]
-    pub fn update(&mut self, sample: Nanos) {
-        let sample = sample.max(Nanos(1));
-        if self.is_known() {
+    pub fn sample(&mut self, sample: Nanos) {
+        self.sample = Some(self.sample.map_or(sample, |other| other.min(sample)).max(Nanos(1)));
+    }
+
+    #[inline]
+    pub fn end_ack(&mut self) {
+        let Some(sample) = self.sample.take() else { return };
+        let was_too_long = std::mem::take(&mut self.is_rough) && sample < self.smoothed / 2;
+        if self.is_known() && !was_too_long {
             self.variation = (self.variation * 3 + Nanos(self.smoothed.0.abs_diff(sample.0))) / 4;
             self.smoothed = (self.smoothed * 7 + sample) / 8;
             self.least = self.least.min(sample);
@@ -35,7 +46,9 @@ impl Rtt {
                 if self.floor_lasts { self.floor.min(MAX_LASTING_FLOOR) * 255 / 256 } else { Nanos(0) };
             (self.floor, self.has_timed_out) = (floor, false);
         } else {
-            *self = Self { smoothed: sample, variation: sample / 2, least: sample, ..Self::default() };
+            let is_rough = self.has_timed_out;
+            *self =
+                Self { smoothed: sample, variation: sample / 2, least: sample, is_rough, ..Self::default() };
         }
     }
 

@@ -51,8 +51,12 @@ impl Retry {
         (self.silent_since, self.last_try) = (now, now);
     }
 
-    /// A packet left with none before it in flight, so the wait for an answer starts now.
+    /// A packet left with none before it in flight, so the wait for an answer starts now. The time for which the
+    /// window held it back was no silence of the peer's.
     pub fn resume(&mut self, now: Instant) {
+        if self.tries == 0 {
+            self.silent_since = now;
+        }
         self.last_try = now;
     }
 

@@ -52,23 +52,46 @@ fn two_dozen_processes_settle_below_the_top_of_a_small_buffer() {
     assert!(mean < 0.05, "{mean}");
 }
 
-/// Stalls make the buffer look deeper than it is, and those that join late find it full from the start.
+/// Those that join late find the buffer full from the start, which looks like a longer path with noise.
+#[test]
+fn a_crowd_resends_little_from_its_start() {
+    for (processes, buffer, gap) in [(24, 192, 0), (24, 192, 10), (32, 400, 10)] {
+        let resent = |seed| {
+            let mut lab = Lab::routed(1, 500, seed);
+            lab.network.routes[0].set_queue(buffer << 10);
+            for _ in 0..processes {
+                lab.run_for(ms(gap));
+                lab = lab.start(Workload::WRITES);
+            }
+            lab.measure(ms(4000)).retransmitted_share()
+        };
+        let mean = (0..3).map(resent).sum::<f64>() / 3.0;
+        assert!(mean < 0.05, "{processes} processes, {gap} ms apart: {mean}");
+    }
+}
+
+/// Stalls make the buffer look deeper than it is. Who gets what is a matter of chance, so fairness is a mean.
 #[test]
 fn a_crowd_on_busy_hosts_tells_overflow_from_noise() {
-    for (processes, noise, fairness) in [(24, 0.0, 0.75), (5, 0.03, 0.9)] {
-        let mut lab = Lab::routed(1, 500, 0);
-        lab.network.routes[0].set_queue(192 << 10);
-        lab.network.loss = noise;
-        for index in 0..processes {
-            lab = lab.start(Workload::WRITES);
-            let process = lab.processes.last_mut().unwrap();
-            process.stall = Some((ms(6), ms(90 + index)));
-            lab.run_for(ms(10));
-        }
-        lab.run_for(ms(1000));
-        let measured = lab.measure(ms(2000));
-        assert!(measured.retransmitted_share() < 0.05, "{processes}: {measured:?}");
-        assert!(measured.fairness() > fairness && measured.goodput() > 450.0, "{processes}: {measured:?}");
+    for (processes, noise, least, seeds) in [(24, 0.0, 0.75, 2), (5, 0.03, 0.9, 12)] {
+        let fairness = |seed| {
+            let mut lab = Lab::routed(1, 500, seed);
+            lab.network.routes[0].set_queue(192 << 10);
+            lab.network.loss = noise;
+            for index in 0..processes {
+                lab = lab.start(Workload::WRITES);
+                let process = lab.processes.last_mut().unwrap();
+                process.stall = Some((ms(6), ms(90 + index)));
+                lab.run_for(ms(10));
+            }
+            lab.run_for(ms(1000));
+            let measured = lab.measure(ms(2000));
+            assert!(measured.retransmitted_share() < 0.05, "{processes}, seed {seed}: {measured:?}");
+            assert!(measured.goodput() > 450.0, "{processes}, seed {seed}: {measured:?}");
+            measured.fairness()
+        };
+        let mean = (0..seeds).map(fairness).sum::<f64>() / seeds as f64;
+        assert!(mean > least, "{processes}: {mean}");
     }
 }
 

@@ -4,6 +4,7 @@ mod cost;
 mod crowds;
 mod errors;
 mod extended;
+mod grid;
 mod hostile;
 mod lab;
 mod model;

@@ -50,7 +50,7 @@ struct Case {
     trouble: Trouble,
 }
 
-fn log_uniform(rng: &mut Rng, range: RangeInclusive<f64>) -> f64 {
+pub fn log_uniform(rng: &mut Rng, range: RangeInclusive<f64>) -> f64 {
     range.start() * (range.end() / range.start()).powf(rng.f64())
 }
 

@@ -19,6 +19,11 @@ const CROWD_MEMORY: f64 = STEP_PACKETS / MIN_PACKETS;
 
 impl Model {
     pub(super) fn end_cruise_step(&mut self, now: Instant) {
+        if self.crowd.lapse(now, &self.path) {
+            (self.loss, self.policer) = Default::default();
+            self.window = self.scale.initial_window;
+            return self.start_again();
+        }
         let next = self.step.next(now);
         let (step, last) = (std::mem::replace(&mut self.step, next), self.last);
         let is_in_crowd = self.window < self.scale.least_window;
@@ -42,7 +47,7 @@ impl Model {
                 self.scale.patience() / 2.0,
             );
             return match self.contest.is_some() && self.is_full
-                || self.loss.is_crowded(now, &self.path)
+                || self.crowd.is_there(now, &self.path)
                 || self.loss.is_trusted()
             {
                 true => self.on_congestion(now, self.loss.overflow(suspect), suspect.lost),

@@ -10,6 +10,8 @@ use crate::Instant;
 
 /// BBR's gain for draining.
 pub(super) const GAIN: f64 = 0.75;
+/// What is left of that in a dip. It empties a buffer that was offered twice what the link carries.
+const DIP: f64 = 0.5;
 /// It may deepen to this share of its first rate. Less still would leave too few packets to judge their loss by.
 const DEEPEST: f64 = 0.25;
 /// A mean delay of this many times the path's resolution shows that the queue was empty only for a moment.
@@ -20,6 +22,8 @@ const BRIEF: f64 = 4.0;
 pub(super) enum Cause {
     /// The queue is longer than it should be, or has stood for a cycle.
     Delay,
+    /// Other flows are draining now: the clock says so, or the least round trip has fallen.
+    Joint,
     /// Startup has ended, having met these packets.
     Startup(Tally),
     /// These packets have lost more than the noise explains.
@@ -30,7 +34,7 @@ impl Cause {
     /// The loss that the drain is to judge.
     pub fn suspect(self) -> Tally {
         match self {
-            Self::Delay => Tally::default(),
+            Self::Delay | Self::Joint => Tally::default(),
             Self::Startup(packets) | Self::Alarm(packets) => packets,
         }
     }
@@ -48,7 +52,8 @@ pub(super) struct Finding {
     pub is_lull: bool,
     /// Even the drain lost more than any noise, so the window from before it was far too large.
     pub has_flooded: bool,
-    /// How far apart its steps' standing round trips were.
+    /// The longest of its steps' standing round trips, and how far apart they were.
+    pub crest: f64,
     pub spread: f64,
 }
 
@@ -59,6 +64,8 @@ pub(super) struct Drain {
     pub rate: f64,
     pub has_surveyed: bool,
     first_rate: f64,
+    /// It is in its *dip*, in which it sends half as much.
+    is_dipping: bool,
     began: Instant,
     /// The path's least round trip when the present step began.
     min_rtt: f64,
@@ -74,14 +81,24 @@ pub(super) struct Drain {
 impl Drain {
     /// `pipe` is what the path holds, and `arrived` the rate that it has delivered. If every flow sends less than
     /// that, the queue must fall, even where what each took for noise was its overflow.
-    pub fn new(now: Instant, cause: Cause, (pipe, arrived): (f64, f64), path: &PathModel) -> Self {
-        let rate = GAIN * arrived;
+    ///
+    /// A crowd that has filled a buffer from the start sees no queue to wait for. So a drain that `dips` must empty it
+    /// at one go.
+    pub fn new(
+        now: Instant,
+        cause: Cause,
+        (pipe, arrived): (f64, f64),
+        dips: bool,
+        path: &PathModel,
+    ) -> Self {
+        let rate = GAIN * arrived * if dips { DIP } else { 1.0 };
         Self {
             cause,
             window: GAIN * pipe,
             rate,
             has_surveyed: false,
             first_rate: rate,
+            is_dipping: dips,
             began: now,
             min_rtt: path.min_rtt,
             trough: (f64::MAX, now),
@@ -100,6 +117,7 @@ impl Drain {
         (before, outcome, packets): (&Outcome, &Outcome, Tally),
         (path, loss, scale): (&mut PathModel, &LossModel, &Scale),
     ) -> Option<Finding> {
+        path.max_rtt = path.max_rtt.max(self.crest.min(outcome.standing_rtt));
         self.crest = self.crest.max(outcome.standing_rtt);
         // While the queue is going, others may be draining it too.
         let is_going =
@@ -115,7 +133,7 @@ impl Drain {
         let is_empty = path.emptied > self.began;
         let is_lull = path.is_lull(outcome.standing_rtt, path.delay(before));
         let had_room = path.had_room(outcome) && (is_lull || !loss.is_overflow(self.cause.suspect().share()));
-        if !had_room && !path.is_level() || had_room && packets.exceeds(MOST_NOISE) {
+        if !had_room && !path.is_level() || had_room && packets.is_flood() {
             (self.packets, self.is_lull) = (Tally::default(), true);
         }
         self.is_lull &= is_lull;
@@ -130,9 +148,10 @@ impl Drain {
             && !self.was_empty
             && outcome.mean_rtt - outcome.detour - path.min_rtt > BRIEF * path.resolution;
         let is_late = !is_going && self.is_late(now, (before, outcome), path, scale);
-        let is_over = is_empty && is_judged && !packets.exceeds(MOST_NOISE) || is_late;
-        // The slowest flows need a step to join in, and the queue another to fall.
-        let is_early = loss.is_doubtful(path) && seconds(now, self.began) < 2.0 * scale.longest_step();
+        let is_over = is_empty && is_judged && !packets.is_flood() || is_late;
+        // If the noise is a crowd's overflow, the slowest flows need a step to join in, and the queue another to fall.
+        let dip_left = 2.0 * scale.longest_step() - seconds(now, self.began);
+        let is_early = self.is_dipping && dip_left > 0.0 && !loss.is_quiet() && path.may_be_full();
         if is_over && !is_brief && !is_early && !path.has_fallen_from(self.min_rtt) {
             return Some(Finding {
                 is_empty,
@@ -140,22 +159,26 @@ impl Drain {
                 had_room,
                 is_lull: self.is_lull,
                 has_flooded: self.has_flooded,
+                crest: self.crest,
                 spread: self.crest - self.trough.0,
             });
         }
 
-        let is_flooding = packets.exceeds(MOST_NOISE);
+        let is_flooding = packets.is_flood();
         self.has_flooded |= is_flooding;
         let is_overflowing = !had_room && packets.lost > 0.0 || is_flooding;
         if !is_empty || is_overflowing {
             let least = match is_overflowing {
-                true if !is_empty || is_flooding || self.packets.exceeds(MOST_NOISE) => scale.least_rate(),
+                true if !is_empty || is_flooding || self.packets.is_flood() => scale.least_rate(),
                 true => DEEPEST * self.first_rate,
                 false => GAIN * GAIN * self.first_rate,
             };
             // No noise explains sending more than this.
             let sent = outcome.sending_rate.min(outcome.delivery_rate / (1.0 - MOST_NOISE));
             self.rate = (GAIN * self.rate.min(sent)).max(least.min(self.rate));
+        } else if self.is_dipping && dip_left < -outcome.mean_rtt && path.fell < self.began {
+            // The dip has found no queue, and the loss can be judged at the usual rate.
+            (self.is_dipping, self.rate, self.first_rate) = (false, self.rate / DIP, self.first_rate / DIP);
         }
         self.window = self.window.min(GAIN * path.pipe(before));
         (self.min_rtt, self.was_empty) = (path.min_rtt, is_empty);

@@ -5,7 +5,6 @@ use std::time::Duration;
 use super::contest::{self, Contest};
 use super::drain::{self, Cause, Drain, Finding};
 use super::path::PathModel;
-use super::startup::Startup;
 use super::step::{Outcome, Step, seconds};
 use super::{LEAST_SHARE, Model, Phase, STARTUP_GAIN};
 use crate::Instant;
@@ -21,22 +20,19 @@ impl Model {
     /// Drains are due at whole cycles from the moment that all flows last saw the queue empty. Flows that have
     /// never seen it so, or only believe that they have, need another common moment, and go by the clock.
     #[inline]
-    pub(super) fn is_drain_due(&self, now: Instant) -> bool {
+    pub(super) fn due_drain(&self, now: Instant) -> Option<Cause> {
         let (path, scale) = (&self.path, &self.scale);
         let has_passed = |origin: Instant, cycle: f64| {
             (seconds(now, origin) / cycle).floor() > (seconds(self.drained, origin) / cycle).floor()
         };
         let cycle = scale.cycle(path.min_rtt + self.last.detour);
-        match &self.contest {
-            Some(contest) => {
-                has_passed(Instant::ZERO, scale.on_the_clock(contest.cycle(self.last.standing_rtt, scale)))
-            }
-            None => {
-                let age = if self.loss.is_doubtful(path) { 0.0 } else { seconds(self.drained, path.fell) };
-                let trusted = age.min(LONGEST_TRUST * cycle) / 2.0;
-                has_passed(path.emptied, cycle)
-                    || has_passed(Instant::ZERO, scale.on_the_clock(cycle.max(trusted)))
-            }
+        let period = match &self.contest {
+            Some(contest) => contest.cycle(self.last.standing_rtt, scale),
+            None => cycle.max(seconds(self.drained, path.fell).min(LONGEST_TRUST * cycle) / 2.0),
+        };
+        match has_passed(Instant::ZERO, scale.on_the_clock(period)) {
+            true => Some(Cause::Joint),
+            false => (self.contest.is_none() && has_passed(path.emptied, cycle)).then_some(Cause::Delay),
         }
     }
 
@@ -56,16 +52,12 @@ impl Model {
         } else {
             arrived
         };
-        // A crowd that has filled a buffer from the start sees no queue to wait for, and must empty it at one go.
         let has_lost = !self.loss.is_quiet() || cause.suspect().lost > 0.0 || last.lost > 0.0;
-        let is_joint = !matches!(cause, Cause::Alarm(_));
-        let is_blind = is_joint
+        let dips = matches!(cause, Cause::Joint | Cause::Startup(_))
             && has_lost
             && last.detour < self.path.resolution
-            && self.path.is_short()
-            && self.path.may_be_full();
-        let arrived = if is_blind { arrived / 2.0 } else { arrived };
-        self.phase = Phase::Drain(Drain::new(now, cause, (pipe.min(self.window), arrived), &self.path));
+            && self.path.may_be_crowded();
+        self.phase = Phase::Drain(Drain::new(now, cause, (pipe.min(self.window), arrived), dips, &self.path));
         // A loss is known later than an arrival, by RACK's quarter of a round trip. Both count from then on.
         let lag = if cause.suspect().lost > 0.0 { self.path.min_rtt / 4.0 } else { 0.0 };
         self.step = Step::new(now, now).after(Duration::from_secs_f64(lag));
@@ -90,8 +82,12 @@ impl Model {
         (self.phase, self.step, self.drained) = (Phase::Cruise, Step::new(now, now), now);
         let (before, suspect) = (self.last, cause.suspect());
         let is_alarm = matches!(cause, Cause::Alarm(_));
-        self.loss.check_for_crowd(now, finding.packets, &self.path);
-        let had_room = finding.had_room || self.path.is_level() && !self.loss.is_crowded(now, &self.path);
+        let is_crowded = self.crowd.judge(now, &finding, suspect, &self.path);
+        if is_crowded {
+            self.loss.forget_noise();
+            self.window = self.window.min(during.flight);
+        }
+        let had_room = !is_crowded && (finding.had_room || self.path.is_level());
         let is_congested = suspect.lost > 0.0
             && self.loss.judge(suspect, finding.packets, (had_room, finding.is_lull), self.path.min_rtt);
         self.is_full = is_congested && !had_room;
@@ -117,16 +113,17 @@ impl Model {
             let target = self.target(before.rate().min(before.delivery_rate / (1.0 - self.loss.noise)));
             self.best_rate = self.best_rate.min(STARTUP_GAIN * before.delivery_rate);
             self.contest = self.contest.filter(|_| !is_slight).and_then(Contest::after_empty_queue);
-            self.set_window(self.window.min(self.path.pipe(&before) + target));
+            let unused = if self.is_underused() { self.window - before.flight } else { 0.0 };
+            self.set_window(self.window.min(self.path.pipe(&before) + unused + target));
             self.last.standing_rtt = before.standing_rtt.min(self.path.min_rtt + target / before.rate());
         } else if share.abs() < LEAST_SHARE
             && finding.spread < self.path.resolution + LEAST_SHARE * during.standing_rtt
             && self.contest.map_or(!is_congested, |it| it.is_steady(during, self.path.resolution))
         {
-            (self.contest, self.ceiling) = (None, None);
-            (self.path, self.return_path) = (PathModel::new(self.path.resolution), Default::default());
+            (self.path, self.return_path) =
+                (PathModel::new(self.path.resolution, &self.scale), Default::default());
             self.path.measure(now, during.standing_rtt);
-            (self.phase, self.step) = (Phase::Startup(Startup::new(self.window)), Step::default());
+            self.start_again();
         } else {
             self.contest =
                 Some(Contest::new(self.contest, &before, during, (share, withdrawn), self.best_rate));

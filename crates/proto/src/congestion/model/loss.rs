@@ -3,11 +3,8 @@
 //! A CUSUM (Page, 1954) watches for loss beyond the noise. The controller answers its alarm with a drain, in
 //! which it sends less than arrived. What is still lost then is the noise, and the rest was congestion.
 
-use std::time::Duration;
-
 use super::lulls::Lulls;
 use super::path::PathModel;
-use crate::Instant;
 
 /// The loss beyond noise that raises no alarm, however long it lasts: half of BBR's threshold of 2%.
 const TOLERANCE: f64 = 0.01;
@@ -23,10 +20,10 @@ const LOSSES_TO_JUDGE: f64 = 8.0;
 /// And for at least so many packets, which give noise of 30% to within half of its margin.
 const PACKETS_TO_JUDGE: f64 = 128.0;
 
-/// More loss than this is never noise. Flows that have all taken an overflow for noise reach it together.
+/// More loss than this is never noise.
 pub(super) const MOST_NOISE: f64 = 0.45;
-/// They then all give way to loss for this long, in which the queue falls and shows itself for one.
-const CROWDED_FOR: Duration = Duration::from_secs(2);
+/// From this much noise on, a step has several bursts if it has any, so one cannot pass for a clear rise in loss.
+const HEAVY_NOISE: f64 = 0.1;
 /// However often drains have found congestion, one alarm in 2^this has another.
 const MOST_FINDINGS: u32 = 4;
 /// Startup overflows a buffer once, and what it sent last may raise a second alarm. A third is neither.
@@ -54,9 +51,9 @@ impl Tally {
         (self.lost + 3.0 * (self.lost + 1.0).sqrt()) / self.total.max(1.0)
     }
 
-    /// Whether more than `share` was lost, by at least one standard error.
-    pub fn exceeds(self, share: f64) -> bool {
-        self.lost > share * self.total + self.total.sqrt() / 2.0
+    /// Whether more was lost than any noise would, by two standard errors.
+    pub fn is_flood(self) -> bool {
+        self.lost > MOST_NOISE * self.total + self.total.sqrt()
     }
 
     /// Whether these have lost enough to show that the loss goes on, however little there was before.
@@ -95,8 +92,6 @@ pub(super) struct LossModel {
     since_set: Tally,
     /// The least round trip at that time.
     min_rtt: f64,
-    /// Until then, loss on a path that may be full is not noise.
-    crowded_until: Instant,
     /// The drains in a row that have found congestion, and the alarms since the last.
     findings: u32,
     alarms: u32,
@@ -156,24 +151,13 @@ impl LossModel {
     #[inline]
     pub fn on_min_rtt(&mut self, path: &PathModel) {
         if self.min_rtt > path.min_rtt + path.ripple() {
-            *self = Self { crowded_until: self.crowded_until, ..Self::default() };
+            *self = Self::default();
         }
     }
 
-    /// Takes the packets that a drain has sent.
-    pub fn check_for_crowd(&mut self, now: Instant, packets: Tally, path: &PathModel) {
-        if packets.exceeds(MOST_NOISE) && path.may_be_full() {
-            (self.noise, self.claimed, self.crowded_until) = (0.0, None, now + CROWDED_FOR);
-        }
-    }
-
-    pub fn is_crowded(&self, now: Instant, path: &PathModel) -> bool {
-        now < self.crowded_until && path.may_be_full()
-    }
-
-    /// Whether what it takes for noise may be the overflow of many flows, which only a drain by all would show.
-    pub fn is_doubtful(&self, path: &PathModel) -> bool {
-        !self.is_quiet() && path.may_be_full()
+    /// What was taken for noise was a crowd's overflow.
+    pub fn forget_noise(&mut self) {
+        (self.noise, self.claimed) = (0.0, None);
     }
 
     /// Whether noise is too rare to explain a loss.
@@ -201,10 +185,11 @@ impl LossModel {
         // By how many standard errors.
         let share = (before.lost + during.lost) / (before.total + during.total);
         let error = (share * (1.0 - share) * (1.0 / before.total + 1.0 / during.total)).sqrt();
-        let mut is_congestion =
-            has_fallen || before.share() - during.share() > 3.0 * error || !had_room || share > MOST_NOISE;
+        let is_clear = before.share() - during.share() > 3.0 * error;
+        let mut is_congestion = has_fallen || is_clear || !had_room || share > MOST_NOISE;
         // Noise that comes in bursts may spare a whole drain, or most of one, and still be there.
-        let is_close = is_lull && !self.is_quiet() && during.share() > before.share() / 8.0;
+        let may_be_burst = !(self.is_quiet() || is_clear && self.noise >= HEAVY_NOISE);
+        let is_close = is_lull && may_be_burst && during.share() > before.share() / 8.0;
         let unrefuted = if is_lull { self.noise.min(during.most_share()) } else { 0.0 };
         before.add(during);
         self.is_unjudged = !had_room;

@@ -12,12 +12,14 @@ const MEMORY: f64 = 256.0;
 /// It starts as if one in so many had been lost. Noise of a few percent is then believed at once, and more
 /// needs lulls that show it, which is quick.
 const PRIOR: f64 = 12.0;
+/// A loss is found up to a round trip late, and a queue that wavers makes several lulls in that time.
+const RECENT: usize = 16;
 
 #[derive(Debug, Default)]
 pub(super) struct Lulls {
     packets: Tally,
-    /// When the first and the last packet of the latest lull were sent.
-    latest: (Instant, Instant),
+    /// When the first and the last packet of each recent lull were sent, the latest first.
+    recent: [(Instant, Instant); RECENT],
     is_on: bool,
 }
 
@@ -26,9 +28,12 @@ impl Lulls {
     #[inline]
     pub fn on_ack(&mut self, ack: &Ack, is_short: bool) {
         match (std::mem::replace(&mut self.is_on, is_short), is_short) {
-            (false, true) => self.latest = (ack.sent, ack.sent),
+            (false, true) => {
+                self.recent.rotate_right(1);
+                self.recent[0] = (ack.sent, ack.sent);
+            }
             (true, true) => {
-                self.latest.1 = self.latest.1.max(ack.sent);
+                self.recent[0].1 = self.recent[0].1.max(ack.sent);
                 self.packets.total += f64::from(ack.packets);
                 if self.packets.total > 2.0 * MEMORY {
                     self.packets = Tally { lost: self.packets.lost / 2.0, total: self.packets.total / 2.0 };
@@ -39,7 +44,8 @@ impl Lulls {
     }
 
     pub fn on_loss(&mut self, loss: &Loss) {
-        if loss.sent >= self.latest.0 && (self.is_on || loss.sent <= self.latest.1) {
+        let is_in = |&(first, last): &(Instant, Instant)| (first..=last).contains(&loss.sent);
+        if self.is_on && loss.sent >= self.recent[0].0 || self.recent.iter().any(is_in) {
             self.packets.add(Tally { lost: 1.0, total: 1.0 });
         }
     }

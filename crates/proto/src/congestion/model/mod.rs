@@ -17,6 +17,7 @@
 
 mod ceiling;
 mod contest;
+mod crowd;
 mod cruise;
 mod drain;
 mod experiment;
@@ -33,6 +34,7 @@ mod step;
 
 use ceiling::Ceiling;
 use contest::Contest;
+use crowd::Crowd;
 use drain::{Cause, Drain};
 use host_delay::HostDelay;
 use loss::{LossModel, MOST_NOISE, Tally};
@@ -70,8 +72,8 @@ fn build(given: &mut Parameters<'_>, environment: &Environment) -> Result<Box<dy
         phase: Phase::Startup(Startup::new(scale.initial_window)),
         window: scale.initial_window,
         short_packets: ShortPackets::new(environment.platform.packet_charge, &scale),
+        path: PathModel::new(environment.platform.ack_delay.as_secs_f64(), &scale),
         scale,
-        path: PathModel::new(environment.platform.ack_delay.as_secs_f64()),
         step: Step::default(),
         last: Outcome::default(),
         earlier: Outcome::default(),
@@ -85,6 +87,7 @@ fn build(given: &mut Parameters<'_>, environment: &Environment) -> Result<Box<dy
         return_path: ReturnPath::default(),
         host_delay: HostDelay::default(),
         loss: LossModel::default(),
+        crowd: Crowd::default(),
         policer: Policer::default(),
         ceiling: None,
         contest: None,
@@ -98,6 +101,7 @@ struct Model {
     return_path: ReturnPath,
     host_delay: HostDelay,
     loss: LossModel,
+    crowd: Crowd,
     short_packets: ShortPackets,
     phase: Phase,
     step: Step,
@@ -147,6 +151,13 @@ impl Model {
     #[inline]
     fn light_flight(&self) -> f64 {
         if self.ceiling.is_none() { self.short_packets.light_flight(&self.scale) } else { 0.0 }
+    }
+
+    /// Whether the program sent less in the last step than a drain would have. That step then shows only that the path
+    /// holds its flight, and not that it holds no more.
+    #[inline]
+    fn is_underused(&self) -> bool {
+        self.ceiling.is_none() && self.last.flight + self.scale.least_window < drain::GAIN * self.window
     }
 
     /// The pace that spreads the window over a round trip, with room to spare.
@@ -216,6 +227,11 @@ impl Model {
         self.earlier = std::mem::replace(&mut self.last, outcome);
     }
 
+    fn start_again(&mut self) {
+        (self.contest, self.ceiling) = (None, None);
+        (self.phase, self.step) = (Phase::Startup(Startup::new(self.window)), Step::default());
+    }
+
     fn end_startup_step(&mut self, now: Instant, mut startup: Startup) {
         let (last, path) = (self.last, &self.path);
         // A drain by the clock may fall at any moment, and must not cut short a startup that is going well.
@@ -223,12 +239,12 @@ impl Model {
             && seconds(now, self.drained) > self.scale.cycle(path.min_rtt) / 2.0;
         let is_queued = path.delay(&last)
             > (self.target(last.rate()) / last.rate()).max(self.startup_delay())
-            || is_overdue && self.is_drain_due(now);
-        if !startup.is_full(&self.step, last.delivery_rate.midpoint(self.earlier.delivery_rate), self.window)
-            && !is_queued
-        {
+            || is_overdue && self.due_drain(now).is_some();
+        let delivery_rate = last.delivery_rate.midpoint(self.earlier.delivery_rate);
+        let is_full = startup.is_full(&self.step, delivery_rate, self.window);
+        if !(is_full || is_queued || self.crowd.is_suspected(now, startup.packets(&self.step), path)) {
             startup.most = startup.most.min(self.most_window(STARTUP_GAIN));
-            (self.phase, self.step) = (Phase::Startup(startup), Step::at_once(now));
+            (self.phase, self.step) = (Phase::Startup(startup), self.step.next_at_once(now));
             return;
         }
         // The flight is no guide, since it may have overflowed.
@@ -241,7 +257,7 @@ impl Model {
         self.set_window(pipe + self.target(rate));
         self.growth = self.window / (STEP_PACKETS * TARGET_BAND);
         let mut suspect = startup.early;
-        if suspect.lost > 0.0 {
+        if suspect.lost > 0.0 || self.path.may_be_full() {
             suspect.add(self.step.packets);
         }
         self.begin_drain(now, Cause::Startup(suspect), pipe);
@@ -274,7 +290,7 @@ impl Algorithm for Model {
         let silence = self.step.silence(now) / 2.0 - self.latest_rtt - self.scale.longest_step();
         if silence > 0.0 && silence * self.rate() > self.scale.packet {
             // An outage says nothing of what the path holds.
-            self.step = Step::at_once(now);
+            self.step = Step::new(now, now).next_at_once(now);
         }
         if let Some(rtt) = ack.rtt {
             if min_rtt == f64::MAX {
@@ -290,6 +306,7 @@ impl Algorithm for Model {
             self.loss.lulls.on_ack(ack, self.path.is_lull(self.latest_rtt - ack.detour.as_secs_f64(), usual));
         }
         self.restart_window += f64::from(ack.bytes);
+        self.crowd.on_ack(now, ack.sent);
         self.policer.on_ack(ack.bytes);
         self.short_packets.on_ack(ack);
         self.step.on_ack(now, (ack, stall), self.interval());
@@ -308,11 +325,14 @@ impl Algorithm for Model {
                     self.end_startup_step(now, startup);
                 }
             }
-            Phase::Cruise if was_held && (self.path.has_fallen_from(min_rtt) || self.is_drain_due(now)) => {
-                self.begin_drain(now, Cause::Delay, self.path.pipe(&self.last));
-            }
             Phase::Cruise => {
-                if let Some(outcome) = self.outcome(STEP_PACKETS, 1.0) {
+                let has_fallen = self.path.has_fallen_from(min_rtt);
+                if was_held
+                    && !self.is_underused()
+                    && let Some(cause) = has_fallen.then_some(Cause::Joint).or_else(|| self.due_drain(now))
+                {
+                    self.begin_drain(now, cause, self.path.pipe(&self.last));
+                } else if let Some(outcome) = self.outcome(STEP_PACKETS, 1.0) {
                     let standing_rtt = outcome.standing_rtt.max(self.path.min_rtt);
                     self.remember(Outcome {
                         standing_rtt,
@@ -328,7 +348,7 @@ impl Algorithm for Model {
                     let steps = (&self.last, &outcome, self.step.packets);
                     match drain.step(now, steps, (&mut self.path, &self.loss, &self.scale)) {
                         Some(finding) => self.end_drain(now, drain.cause, &outcome, finding),
-                        None => (self.phase, self.step) = (Phase::Drain(drain), Step::at_once(now)),
+                        None => (self.phase, self.step) = (Phase::Drain(drain), self.step.next_at_once(now)),
                     }
                 }
             }
@@ -348,9 +368,10 @@ impl Algorithm for Model {
             if loss.discarded > 0 {
                 self.restart_window = self.scale.least_window;
             }
-            // An outage or a stalled host says nothing of what the path holds.
+            // A stalled host says nothing of what the path holds, and nor do the packets that an outage took.
             if !matches!(self.phase, Phase::Drain(_)) {
-                self.step = self.step.next(now);
+                let is_outage = seconds(now, loss.sent) > 2.0 * self.latest_rtt + self.scale.longest_step();
+                self.step = if is_outage { Step::new(now, now) } else { self.step.next(now) };
             }
         } else if loss.cause == LossCause::Trimmed {
             // Each is a packet that a queue had no room for, where a mark asks only for half.
@@ -367,11 +388,16 @@ impl Algorithm for Model {
         }
     }
 
+    fn on_probe_sent(&mut self, now: Instant) {
+        self.crowd.on_probe_sent(now);
+    }
+
     /// A probe's timestamps leave out both hosts' delays, so it may show that there is no queue in the network.
     fn on_probe(&mut self, now: Instant, probe: &RttEth) {
         self.return_path.on_probe(now, probe, self.path.resolution);
         self.path.return_queue = self.return_path.queue(now, self.scale.cycle(self.path.min_rtt));
         self.host_delay.on_probe(now, probe);
+        self.crowd.on_probe_answered();
         self.path.on_probe(now, probe.network_rtt().as_secs_f64());
         if !matches!(self.phase, Phase::Drain(_)) {
             self.step.sample(now, probe.network_rtt().as_secs_f64(), self.interval());

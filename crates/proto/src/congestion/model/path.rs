@@ -1,5 +1,6 @@
 //! What round trips have shown of the path: how long it is, how deep its buffer, and when its queue was last empty.
 
+use super::scale::Scale;
 use super::step::Outcome;
 use crate::Instant;
 
@@ -19,14 +20,13 @@ const RESERVE_FADING: f64 = 0.2;
 /// With less than this share of the buffer free, a loss may be its overflow.
 const NEAR_THE_TOP: f64 = 0.25;
 
-/// A round trip of up to this may be nothing but a buffer that a drain can empty. It is the longest step.
-const SHORT: f64 = 0.016;
-
 /// Times are in seconds.
 #[derive(Debug)]
 pub(super) struct PathModel {
     /// A shorter delay than this cannot be told from the hosts' own.
     pub resolution: f64,
+    /// A round trip under this may be nothing but a buffer that a drain can empty.
+    short: f64,
     pub min_rtt: f64,
     /// When that last fell by more than the resolution.
     pub fell: Instant,
@@ -47,9 +47,10 @@ pub(super) struct PathModel {
 }
 
 impl PathModel {
-    pub fn new(resolution: f64) -> Self {
+    pub fn new(resolution: f64, scale: &Scale) -> Self {
         Self {
             resolution,
+            short: scale.longest_step(),
             min_rtt: f64::MAX,
             fell: Instant::ZERO,
             max_rtt: 0.0,
@@ -121,12 +122,13 @@ impl PathModel {
     /// Whether the least round trip may be that of a buffer that has been full from the start. A short one may
     /// vary by half, since hosts that crowd a link are often busy too.
     pub fn may_be_full(&self) -> bool {
-        let is_level = self.is_level() || self.is_short() && self.max_rtt < 1.5 * self.min_rtt;
+        let is_level = self.is_level() || self.min_rtt < self.short && self.max_rtt < 1.5 * self.min_rtt;
         is_level && self.min_rtt > 2.0 * self.resolution
     }
 
-    pub fn is_short(&self) -> bool {
-        self.min_rtt < SHORT
+    /// Whether that is so, and the flows that fill it could empty it in one drain.
+    pub fn may_be_crowded(&self) -> bool {
+        self.min_rtt < self.short && self.may_be_full()
     }
 
     /// The share of the buffer's upper half that a step left free, as far as its top is known.

@@ -1,6 +1,6 @@
 //! Startup: the window doubles each round trip until the path is seen to be full.
 
-use super::loss::{LEAST_ALARM, MOST_NOISE, Tally};
+use super::loss::{LEAST_ALARM, Tally};
 use super::step::Step;
 
 /// It looks at the path this often in a round trip, so that it overshoots by little more than it must.
@@ -41,7 +41,16 @@ impl Startup {
     /// Whether a step has lost more than any noise would. Until it ends, what it loses is then not replaced.
     #[inline]
     pub fn is_flooding(step: &Step) -> bool {
-        step.packets.lost > MOST_NOISE * step.packets.total + step.packets.total.sqrt() + LEAST_ALARM
+        Tally { lost: step.packets.lost - LEAST_ALARM, ..step.packets }.is_flood()
+    }
+
+    /// The early packets, and those of the last step if it was not among them.
+    pub fn packets(&self, last: &Step) -> Tally {
+        let mut packets = self.early;
+        if self.excess > 0.0 {
+            packets.add(last.packets);
+        }
+        packets
     }
 
     /// Takes a step that `window` has ended, and says whether the path is full by any sign but its delay.

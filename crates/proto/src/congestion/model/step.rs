@@ -52,9 +52,9 @@ impl Step {
         Self::new(self.changed, now)
     }
 
-    /// One that measures from `now` on, though older packets are still arriving.
-    pub fn at_once(now: Instant) -> Self {
-        Self { last_ack: Some(now), ..Self::default() }
+    /// The same, but it measures from `now` on, though older packets are still arriving.
+    pub fn next_at_once(&self, now: Instant) -> Self {
+        Self { changed: self.changed, last_ack: Some(now), ..Self::default() }
     }
 
     #[inline]

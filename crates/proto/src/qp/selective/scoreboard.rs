@@ -21,6 +21,8 @@ const RUN_OF_LOSSES: usize = 4;
 /// After this many losses with no needless retransmission, the allowance for reordering halves. RACK resets its own
 /// after 16 recoveries, each of a few packets.
 const LOSSES_TO_RELAX: u32 = 64;
+/// The transmissions for which a loss is remembered. Noise of a few percent strikes again within them.
+const LATELY: u64 = 64;
 /// The usual round trips that a path is given for its first answer.
 const UNMEASURED_ROUNDS: u64 = 8;
 
@@ -163,6 +165,8 @@ pub(super) struct Scoreboard {
     /// When a packet last went twice on purpose.
     last_doubled: Option<Instant>,
     transmissions: u64,
+    /// Until there have been so many, a packet has been resent lately.
+    lossy_until: u64,
     /// The transmissions before the latest probe. It may be what draws their acknowledgment, so they time nothing.
     untimed: u64,
     reordering: Reordering,
@@ -196,6 +200,11 @@ impl Scoreboard {
     #[inline]
     pub fn lost(&self) -> u32 {
         self.lost
+    }
+
+    #[inline]
+    pub fn has_lost_lately(&self) -> bool {
+        self.transmissions < self.lossy_until
     }
 
     /// Whether aPSN + 1 itself waits to be resent.
@@ -238,6 +247,7 @@ impl Scoreboard {
     }
 
     fn recall(&mut self, index: usize) -> Sent {
+        self.lossy_until = self.transmissions + LATELY;
         let sent = &mut self.sent[index];
         self.lost -= u32::from(sent.awaits_resend());
         sent.fate = Fate::Delivered;

@@ -3,7 +3,7 @@
 use veroce_wire::assumed::RECEIVE_WINDOW;
 use veroce_wire::{Header, Layout, Msn, Nak, Protocol, Psn, Syndrome};
 
-use super::scoreboard::{Scoreboard, Sent};
+use super::scoreboard::Scoreboard;
 use crate::peer::{Burst, Load, Peer, cost};
 use crate::qp::retry::Retry;
 use crate::qp::{Cx, Heard, Link, earliest};
@@ -150,7 +150,7 @@ impl Sender {
             {
                 let mut burst = cx.peer.open_for_probe(cx.now, cx.link);
                 self.send(cx, messages, &mut burst, (psn, sent.msn, sent.cost.into()), true)?;
-                if self.is_lone_request(&sent) {
+                if self.is_lone_request(sent.cost.into()) {
                     self.double(cx, messages, &mut burst, (psn, sent.msn, sent.cost.into()))?;
                 }
                 return Ok(cx.peer.close(cx.now, cx.link, &burst).then_some(burst.port));
@@ -173,7 +173,7 @@ impl Sender {
                 // The few packets that are lost again and again hold up everything behind them.
                 let is_held_up = !(self.may_extend() && messages.has_next(cx.link));
                 let resends = if is_held_up { 1 } else { RESENDS_BEFORE_DOUBLING };
-                if sent.resends >= resends || self.is_lone_request(&sent) {
+                if sent.resends >= resends || self.is_lone_request(sent.cost.into()) {
                     self.double(cx, messages, &mut burst, (psn, sent.msn, sent.cost.into()))?;
                 }
             } else if messages.middle_packets() > 1 && self.send_train(cx, messages, &mut burst)? {
@@ -181,6 +181,13 @@ impl Sender {
             } else if let Some((msn, len)) = if self.may_extend() { messages.take_next(cx)? } else { None } {
                 let psn = self.scoreboard.unacked() + self.scoreboard.len();
                 self.send(cx, messages, &mut burst, (psn, msn, cost(len)), false)?;
+                // Where other QPs have work, the wait for a lost one leaves nothing idle.
+                if self.scoreboard.has_lost_lately()
+                    && self.is_lone_request(cost(len))
+                    && !cx.peer.turn.is_followed
+                {
+                    self.double(cx, messages, &mut burst, (psn, msn, cost(len)))?;
+                }
             } else {
                 break;
             }
@@ -211,8 +218,8 @@ impl Sender {
 
     /// Whether a packet has no payload, and too few others about it to show its loss soon. A copy of it costs next to
     /// nothing, and a Read request may stand for megabytes.
-    fn is_lone_request(&self, sent: &Sent) -> bool {
-        u32::from(sent.cost) == cost(0) && self.scoreboard.len() <= SPARSE_FLIGHT
+    fn is_lone_request(&self, packet_cost: u32) -> bool {
+        packet_cost == cost(0) && self.scoreboard.len() <= SPARSE_FLIGHT
     }
 
     /// Sends a second copy of the packet that has just left, if the path is long.

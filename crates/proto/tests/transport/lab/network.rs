@@ -129,6 +129,8 @@ pub struct Network {
     /// The share of packets lost each way after the shaper, and how many go in a row on average if that is over 1.
     pub loss: f64,
     pub loss_burst: f64,
+    /// That is the share for full packets, and shorter ones lose less in proportion, as they do to bit errors.
+    pub has_bit_errors: bool,
     /// It marks what exceeds its rate, from a to b.
     pub policer: Option<Bucket>,
     /// One each way that drop it instead.
@@ -163,6 +165,7 @@ impl Network {
             routes: vec![route; links],
             loss: 0.0,
             loss_burst: 1.0,
+            has_bit_errors: false,
             policer: None,
             droppers: None,
             sprays: false,
@@ -198,6 +201,7 @@ impl Network {
             true => 1.0 - 1.0 / self.loss_burst,
             false => self.loss / (1.0 - self.loss) / self.loss_burst,
         };
+        let chance = if self.has_bit_errors { chance * f64::from(bytes) / 4200.0 } else { chance };
         let leaves = leaves.filter(|_| {
             shaper.is_in_burst = self.rng.f64() < chance;
             !route.is_cut && !shaper.is_in_burst

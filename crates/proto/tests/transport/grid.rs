@@ -1,0 +1,135 @@
+//! One flow on one link, as in the benchmark's grid: at random cells, and with its start included.
+//!
+//! `CELLS=64..2000 cargo test -p veroce-proto --test transport grid` tries others.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use veroce_proto::{Operation, QpId, Remote};
+
+use crate::lab::{Lab, Workload};
+use crate::networks::log_uniform;
+use crate::rig::ms;
+
+const MIB: u32 = 1 << 20;
+
+#[derive(Debug)]
+struct Cell {
+    seed: u64,
+    megabits: u32,
+    round_trip: Duration,
+    /// In bandwidth-delay products.
+    buffer: f64,
+    loss: f64,
+    has_bit_errors: bool,
+    reads: bool,
+}
+
+impl Cell {
+    fn draw(seed: u64) -> Self {
+        let rng = &mut Rng::with_seed(seed);
+        let millis = if rng.u8(..7) == 0 { 0.0 } else { log_uniform(rng, 0.5..=100.0) };
+        Self {
+            seed,
+            // Long runs must be slow, to be quick to simulate.
+            megabits: if millis > 30.0 { 100 } else { log_uniform(rng, 100.0..=400.0) as u32 },
+            round_trip: Duration::from_secs_f64(millis / 1e3),
+            buffer: log_uniform(rng, 0.15..=4.0).max(0.25),
+            loss: [0.0, 0.001, 0.02, 0.05, 0.1, 0.2, 0.3, 0.3][seed as usize % 8],
+            has_bit_errors: rng.u8(..4) == 0,
+            reads: rng.bool(),
+        }
+    }
+
+    fn bandwidth_delay(&self) -> f64 {
+        f64::from(self.megabits) * 125e3 * self.round_trip.as_secs_f64()
+    }
+
+    fn lab(&self) -> Lab {
+        let mut lab = Lab::routed(1, self.megabits, self.seed);
+        (lab.network.loss, lab.network.has_bit_errors) = (self.loss, self.has_bit_errors);
+        lab.network.routes[0].set_round_trip(self.round_trip);
+        lab.network.routes[0].set_queue(((self.buffer * self.bandwidth_delay()) as u32).max(64 << 10));
+        lab
+    }
+
+    /// Its goodput as a share of link x (1 - loss).
+    fn share(&self) -> f64 {
+        let at = Remote::default();
+        let operation = if self.reads { Operation::Read(at) } else { Operation::Write(at) };
+        let depth = ((8.0 * self.bandwidth_delay() / f64::from(MIB)).ceil() as usize).max(8);
+        let mut lab = self.lab().start(Workload::Stream { operation, len: MIB, depth });
+        lab.measure(ms(4000) + self.round_trip * 100).goodput() / f64::from(self.megabits) / (1.0 - self.loss)
+    }
+}
+
+fn check(cells: impl Iterator<Item = Cell>) {
+    let shares = cells.map(|cell| (cell.share(), cell));
+    let misses: Vec<_> = shares
+        .filter(|(share, _)| *share < 0.85)
+        .map(|(share, cell)| format!("{share:.2}: {cell:?}"))
+        .collect();
+    assert!(misses.is_empty(), "{} missed:\n{}", misses.len(), misses.join("\n"));
+}
+
+/// The same cell of 100 Mbit/s with 30% loss, for each seed.
+fn lossy(seeds: impl Iterator<Item = u64>, millis: u64, reads: bool) -> impl Iterator<Item = Cell> {
+    let round_trip = ms(millis);
+    seeds.map(move |seed| Cell {
+        seed,
+        megabits: 100,
+        round_trip,
+        buffer: 0.25,
+        loss: 0.3,
+        has_bit_errors: false,
+        reads,
+    })
+}
+
+#[test]
+fn a_flow_uses_what_a_random_cell_allows() {
+    let cells = std::env::var("CELLS").unwrap_or_else(|_| "0..64".into());
+    let (first, end) = cells.split_once("..").expect("CELLS is a range, such as 0..100");
+    check((first.parse().unwrap()..end.parse().unwrap()).map(Cell::draw));
+}
+
+/// Startup's overflow is found late, and a few packets lose over half by chance.
+#[test]
+fn heavy_noise_behind_a_shallow_buffer_is_not_taken_for_a_flood() {
+    check(lossy(0..24, 5, false).map(|cell| Cell { megabits: 170, ..cell }));
+}
+
+/// They spare probes, as a crowd's overflow does. In this cell the round trip wavers too, and a second is lost.
+#[test]
+fn bit_errors_are_not_long_taken_for_a_crowd() {
+    let share = Cell::draw(287).share();
+    assert!(share > 0.7, "{share}");
+}
+
+/// A request whose acknowledgment is lost is answered only when its turn comes, which says nothing of the round trip.
+#[test]
+fn a_lost_read_request_is_soon_sent_again() {
+    check(lossy(398..406, 0, true).chain(lossy(0..4, 100, true)));
+}
+
+/// Between its transfers there are only pings, whose flight says nothing of what the path holds.
+#[test]
+fn a_program_that_pauses_keeps_its_window() {
+    let cell = Cell { megabits: 200, round_trip: ms(40), buffer: 1.0, loss: 0.0, ..Cell::draw(0) };
+    let (operation, len) = (Operation::Write(Remote::default()), 4 * MIB);
+    let mut lab = cell.lab().start_process(&[Workload::Once { operation, len }, Workload::Ping]);
+    lab.run_for(ms(1000));
+    let (rng, mut slowest) = (&mut Rng::with_seed(0), Duration::ZERO);
+    for _ in 0..60 {
+        let (start, done) = (lab.now, lab.processes[0].intervals(0).len());
+        lab.processes[0].start(QpId::default());
+        lab.processes[0].wakes_at = start;
+        while lab.processes[0].intervals(0).len() == done {
+            lab.run_for(ms(1));
+        }
+        slowest = slowest.max(lab.now - start);
+        lab.run_for(ms(rng.u64(..1000)));
+    }
+    // The link takes 170 ms for it, and the last acknowledgment a round trip. A drain may add a quarter to each.
+    assert!(slowest < ms(265), "{slowest:?}");
+}
