@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import time
 
 import pytest
 from rdmacm import build_cases, converse
@@ -99,6 +100,30 @@ def test_behind_a_firewall_a_later_user_is_relayed(make_lab, verdict):
     # No datagram is resent, so this also shows that none was lost while the port was tried.
     pingpong(lab.b, lab.a, "ibv_ud_pingpong")
     assert refused() > 0
+
+
+def test_a_later_users_stopped_process_is_awaited_with_a_key_and_its_dead_one_is_not(make_lab):
+    need_programs("ib_write_bw")
+    lab = make_lab("direct")
+    come_first(lab.b)
+    lab.a.run("veroce", "keygen", "key")
+    # Its QPs give up after 0.54 s of silence.
+    run = ("veroce", "run", "--key-file", "key", "--impair", "delay=2ms", "--")
+    run += ("ib_write_bw", "-F", "-n", 10**6, "-t", 2)
+    server = lab.b.start(*run)
+    server.wait_for_port(18515)
+    client = lab.a.start(*run, lab.b.address)
+    direct = watch(lab.b, GUEST_PORTS)
+    client.wait_until(lambda: direct() > 20, "writing")
+    server.signal(signal.SIGSTOP)
+    # This outlasts a connection between the two stand-ins.
+    time.sleep(3)
+    server.signal(signal.SIGCONT)
+    before = direct()
+    client.wait_until(lambda: direct() > before + 20, "going on")
+    assert client.stderr == ""
+    server.kill()
+    assert "gave up" in client.wait(check=False, timeout=10).stderr
 
 
 def test_both_users_take_up_an_address_that_is_added_later(make_lab):

@@ -1,11 +1,13 @@
 //! A process that is connected to the stand-in, and what it may ask.
 
+use std::collections::VecDeque;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use veroce_seal::Credential;
+use veroce_wire::Envelope;
 
 use super::super::connection::{Connection, Message};
 use super::super::farewells::FarewellReader;
@@ -18,7 +20,7 @@ use crate::net::Descriptor;
 
 /// How long another user's process may stay connected before it shows that it has a slot.
 const INTRODUCTION: Duration = Duration::from_secs(2);
-const MAX_PENDING: usize = 256;
+pub(super) const MAX_PENDING: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
@@ -29,6 +31,8 @@ pub(super) enum Role {
     Member(u8),
     /// Another user's process on an address that this group holds. It gets its own packets, and nothing else.
     Guest(u8),
+    /// The stand-in of the guest in this slot, which we have called to [refer](super::referral) challenges to.
+    GuestsStandIn(u8),
     Gone,
 }
 
@@ -47,6 +51,8 @@ pub(super) struct Client {
     pub inquiries: Vec<Pending>,
     /// It applies once there are credentials.
     pub limit: QuestionLimit,
+    /// Of the challenges that were referred to it and are unanswered, newest first.
+    pub referred: VecDeque<Envelope>,
 }
 
 impl Client {
@@ -63,6 +69,7 @@ impl Client {
             pinged: None,
             inquiries: Vec::new(),
             limit: QuestionLimit::new(Instant::now()),
+            referred: VecDeque::new(),
         }
     }
 
@@ -121,6 +128,10 @@ impl StandIn {
                 self.refresh_at = Some(Instant::now());
             }
             (Message::Packets(datagram), Role::Member(slot)) => self.route(&datagram, Some(slot)),
+            (Message::Packets(referral), Role::Stranger(_)) => {
+                self.on_referral(index, &referral).ok_or_else(refused)?
+            }
+            (Message::Packets(proof), Role::GuestsStandIn(_)) => self.on_proof(index, &proof),
             (Message::Credentials(credentials), Role::Member(_)) => client.credentials = credentials,
             (Message::Pong, Role::Member(_) | Role::Guest(_)) => self.on_pong(index),
             _ => return Err(refused()),

@@ -7,6 +7,7 @@
 mod client;
 mod outbox;
 mod question_limit;
+mod referral;
 mod routing;
 mod start;
 
@@ -93,6 +94,7 @@ impl StandIn {
         while !self.clients.is_empty() || self.accept_at.is_some() {
             self.wait_and_serve(&mut buffer);
             self.run_timers(Instant::now());
+            self.end_referrals();
             self.clients.retain(|client| client.role != Role::Gone);
         }
         // The ports are free at once, though the last farewells take a while.

@@ -1,7 +1,7 @@
 //! Gives the packets that the kernel could not steer to their processes, and answers for those that cannot.
 
 use std::io::IoSliceMut;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, sendto};
@@ -13,7 +13,7 @@ use super::super::connection::Message;
 use super::super::socket_store::Listener;
 use super::super::steering::{self, Addressee, COMMON};
 use super::StandIn;
-use super::client::Role;
+use super::client::{Client, Role};
 use crate::net::inquiry::{Inquiry, Statement, Subject, management_payload};
 use crate::net::{Datagram, socket};
 
@@ -22,12 +22,18 @@ pub(super) const PING_PATIENCE: Duration = Duration::from_millis(2);
 
 pub(super) enum Question {
     Clear(Inquiry),
-    /// From a peer that has a key.
-    Sealed(Challenge),
+    /// From a peer that has a key, perhaps [referred](super::referral) to us over this connection.
+    Sealed(Challenge, Option<RawFd>),
 }
 
 /// A question, with the envelope that it came in.
 pub(super) type Pending = (Envelope, Question);
+
+impl<'a> Datagram<'a> {
+    pub(super) fn lone(envelope: &Envelope, packet: &'a [u8]) -> Self {
+        Self { envelope: *envelope, bytes: packet, segment_len: packet.len(), ipv4_id: None, arrived: None }
+    }
+}
 
 /// The next datagram on a common socket.
 pub(super) fn read<'a>(listener: &Listener, buffer: &'a mut [u8]) -> Option<Datagram<'a>> {
@@ -104,10 +110,14 @@ impl StandIn {
         if let Some(challenge) = Challenge::parse(packet).filter(|_| envelope.protocol == Protocol::RoceV2) {
             // That a process has gone cannot be proved, and shows as silence.
             let slot = self.slot_of(Subject::from_number(challenge.subject), envelope);
-            if let Some(index) =
-                self.client_of(slot).filter(|&index| !self.clients[index].credentials.is_empty())
-            {
-                self.clients[index].ask((*envelope, Question::Sealed(challenge)));
+            match self.client_of(slot).map(|index| (index, &mut self.clients[index])) {
+                Some((index, Client { role: Role::Guest(_), .. })) => {
+                    self.refer(index, slot, envelope, packet)
+                }
+                Some((_, client)) if !client.credentials.is_empty() => {
+                    client.ask((*envelope, Question::Sealed(challenge, None)))
+                }
+                _ => {}
             }
             return true;
         }
@@ -128,7 +138,7 @@ impl StandIn {
         true
     }
 
-    fn slot_of(&self, subject: Subject, envelope: &Envelope) -> u8 {
+    pub(super) fn slot_of(&self, subject: Subject, envelope: &Envelope) -> u8 {
         match subject {
             Subject::Slot(slot) => slot,
             Subject::Listener(service) => {
@@ -148,14 +158,7 @@ impl StandIn {
             }
             (Statement::Question, None) => self.reply(envelope, inquiry, Statement::Gone),
             (Statement::PathDropsOver(_) | Statement::Translated, Some(client)) => {
-                let datagram = Datagram {
-                    envelope: *envelope,
-                    bytes: packet,
-                    segment_len: packet.len(),
-                    ipv4_id: None,
-                    arrived: None,
-                };
-                client.connection.send(&Message::Finding(datagram));
+                client.connection.send(&Message::Finding(Datagram::lone(envelope, packet)));
             }
             _ => {}
         }
@@ -170,11 +173,14 @@ impl StandIn {
         for (arrived, question) in std::mem::take(&mut self.clients[index].inquiries) {
             match question {
                 Question::Clear(inquiry) => self.reply(&arrived, inquiry, presence.into()),
-                Question::Sealed(challenge) => {
+                Question::Sealed(challenge, asker) => {
                     let addresses = [arrived.source, arrived.destination];
                     let mut credentials = self.clients[index].credentials.iter();
                     let proof = credentials.find_map(|it| it.answer(&challenge, addresses, presence));
-                    proof.inspect(|proof| self.send_back(&arrived, proof));
+                    proof.inspect(|proof| match asker {
+                        Some(asker) => self.answer_referral(asker, &arrived, proof),
+                        None => self.send_back(&arrived, proof),
+                    });
                 }
             }
         }
@@ -188,7 +194,7 @@ impl StandIn {
         self.send_back(arrived, &answer.to_packet(&back, inquiry.len as usize));
     }
 
-    fn send_back(&self, arrived: &Envelope, packet: &[u8]) {
+    pub(super) fn send_back(&self, arrived: &Envelope, packet: &[u8]) {
         let is_its = |it: &&Listener| (it.protocol, it.address) == (arrived.protocol, arrived.destination);
         let Some(listener) = self.common.iter().find(is_its) else { return };
         let to = socket::endpoint(arrived.source, arrived.source_port, self.names.link);
