@@ -21,12 +21,13 @@ static void await_descriptors(bool are_more, int than) {
         if (ms > limit_ms(3000)) FAIL("%s %d descriptors, got %d", are_more ? "over" : "at most", than, descriptors());
 }
 
-static void await_event(struct ibv_context *context, enum ibv_event_type type) {
+static struct ibv_async_event await_event(struct ibv_context *context, enum ibv_event_type type) {
     struct ibv_async_event event = {0};
     for (; event.event_type != type; ibv_ack_async_event(&event)) {
         if (!readable(context->async_fd, limit_ms(3000))) FAIL("%s, got no event", ibv_event_type_str(type));
         MUST(ibv_get_async_event(context, &event));
     }
+    return event;
 }
 
 static int index_of(struct ibv_context *context, const char *ip) {
@@ -65,7 +66,12 @@ int main(void) {
     struct rdma_cm_id *client = dial(inet_addr("10.79.5.1"), NULL);
     answer(expect(listener, RDMA_CM_EVENT_CONNECT_REQUEST).id);
     expect(client, RDMA_CM_EVENT_ESTABLISHED);
+    change(client->verbs, "ip address delete 10.79.5.1/24 dev eth5");
+    struct ibv_gid_entry entry;
+    int found = ibv_query_gid_table(client->verbs, &entry, 1, 0), refusal = ibv_query_gid_table(client->verbs, &entry, 0, 0);
+    if (found || refusal != -EINVAL) FAIL("no GID, and -EINVAL with no room, got %d and %d", found, refusal);
     configure("ip link delete eth5");
     expect(client, RDMA_CM_EVENT_DEVICE_REMOVAL);
-    await_event(client->verbs, IBV_EVENT_DEVICE_FATAL);
+    int port = await_event(client->verbs, IBV_EVENT_DEVICE_FATAL).element.port_num;
+    if (port) FAIL("no port in an event of the whole device, got %d", port);
 }

@@ -353,6 +353,17 @@ CASE(a_waiting_thread_can_be_cancelled)
     finish(&pair);
 }
 
+CASE(cleaning_up_leaves_errno_alone)
+{
+    struct pair pair = listen_in(RDMA_PS_TCP);
+    establish(&pair);
+    errno = EDOM;
+    EQUAL(rdma_disconnect(pair.client), 0);
+    next(pair.server_events, RDMA_CM_EVENT_DISCONNECTED);
+    finish(&pair);
+    EQUAL(errno, EDOM);
+}
+
 /* The cases from here on are about veroce alone. */
 
 CASE(what_is_left_out_says_so)

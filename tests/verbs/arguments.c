@@ -30,7 +30,7 @@ static void is_silent_once_closed(enum ibv_qp_type type) {
     EQUAL(b.buffer[0], 0);
 }
 
-/* ib_uverbs_close destroys every object of the context. */
+/* ib_uverbs_close destroys every object of the context. Soft-RoCE never gets there, since its queues' mappings hold the file. */
 CASE(a_closed_context_answers_no_peer) { is_silent_once_closed(IBV_QPT_RC); }
 CASE(nor_does_its_xrc_target) { is_silent_once_closed(IBV_QPT_XRC_SEND); }
 
@@ -87,7 +87,7 @@ CASE(unread_events_go_with_their_object) {
     CHECK(fcntl(a.channel->fd, F_GETFD) == FD_CLOEXEC && fcntl(a.context->async_fd, F_GETFD) == FD_CLOEXEC);
 }
 
-/* A handle is looked up in its own context alone. */
+/* A handle is looked up in its own context alone. Linux finds nothing there, or another object with the same number. */
 CASE(objects_of_two_contexts_do_not_mix) {
     struct end a = open_end((struct shape){0}), b = open_end((struct shape){.shared_receive = true});
     struct ibv_qp_init_attr mixed[] = {
@@ -107,6 +107,9 @@ CASE(objects_of_two_contexts_do_not_mix) {
     REFUSED(verbs_get_ctx(a.context)->create_srq_ex(a.context, &srq), EINVAL);
     struct ibv_parent_domain_init_attr wrapped = {.pd = b.pd};
     REFUSED(ibv_alloc_parent_domain(a.context, &wrapped), EINVAL);
+    struct ibv_td *td = ibv_alloc_td(b.context, &(struct ibv_td_init_attr){0});
+    CHECK(td);
+    REFUSED(ibv_alloc_parent_domain(a.context, &(struct ibv_parent_domain_init_attr){.pd = a.pd, .td = td}), EINVAL);
     struct ibv_cq_init_attr_ex cq = {.cqe = 1, .comp_mask = IBV_CQ_INIT_ATTR_MASK_PD};
     CHECK(cq.parent_domain = ibv_alloc_parent_domain(b.context, &wrapped));
     REFUSED(ibv_create_cq_ex(a.context, &cq), EINVAL);
@@ -178,6 +181,54 @@ CASE(a_reply_needs_the_port_that_the_datagram_came_to) {
     EQUAL(ibv_init_ah_from_wc(b.context, 1, &wc, (struct ibv_grh *)b.buffer, &vector), 0);
     EQUAL(ibv_init_ah_from_wc(b.context, 2, &wc, (struct ibv_grh *)b.buffer, &vector), -1);
     CHECK(!ibv_create_ah_from_wc(b.pd, &wc, (struct ibv_grh *)b.buffer, 0));
+}
+
+/* ibv_init_ah_from_wc in libibverbs' verbs.c. */
+CASE(a_reply_takes_its_fields_from_the_completion_and_the_header) {
+    struct end a, b;
+    open_pair(&a, &b, (struct shape){.type = IBV_QPT_UD});
+    struct ibv_sge sge = piece(&a, 0, 8);
+    post_receive(&b, 0, GRH + 8);
+    post(&a, request(&a, IBV_WR_SEND, &sge, 0));
+    struct ibv_wc wc = complete(&b, IBV_WC_SUCCESS);
+    struct ibv_grh *grh = (struct ibv_grh *)b.buffer;
+    struct ibv_ah_attr vector;
+    enum { IPV4_TTL = 28 };
+    *(b.buffer[0] >> 4 == 6 ? &grh->hop_limit : &b.buffer[IPV4_TTL]) = 9;
+    wc.sl = 5, wc.slid = 6, wc.dlid_path_bits = 7;
+    EQUAL(ibv_init_ah_from_wc(b.context, 1, &wc, grh, &vector), 0);
+    CHECK(vector.is_global && vector.grh.hop_limit == 9 && vector.sl == 5 && vector.dlid == 6 && vector.src_path_bits == 7);
+
+    memset(grh, 0, GRH);
+    CHECK(ibv_init_ah_from_wc(b.context, 1, &wc, grh, &vector) == -1 && errno == EPROTONOSUPPORT);
+    b.buffer[0] = 6 << 4;
+    REFUSED(ibv_create_ah_from_wc(b.pd, &wc, grh, 1), EPROTONOSUPPORT);
+    wc.wc_flags = 0;
+    CHECK(!ibv_init_ah_from_wc(b.context, 1, &wc, grh, &vector) && !vector.is_global && vector.sl == 5);
+    REFUSED(ibv_create_ah_from_wc(b.pd, &wc, grh, 1), EINVAL);
+}
+
+/* Programs poll and clean up between a failure and their perror. */
+CASE(a_call_that_succeeds_leaves_errno_alone) {
+    struct end a, b;
+    open_pair(&a, &b, (struct shape){0});
+    errno = EDOM;
+    EQUAL(ibv_poll_cq(a.cq, 1, &(struct ibv_wc){0}), 0);
+    EQUAL(errno, EDOM);
+    EQUAL(ibv_req_notify_cq(a.cq, 0), 0);
+    write_byte(&a);
+    EQUAL(ibv_get_cq_event(a.channel, &(struct ibv_cq *){0}, &(void *){0}), 0);
+    ibv_ack_cq_events(a.cq, 1);
+    complete(&a, IBV_WC_SUCCESS);
+    EQUAL(errno, EDOM);
+    close_end(&a), close_end(&b);
+    EQUAL(errno, EDOM);
+}
+
+CASE(the_newest_event_has_a_name) {
+    enum { DEVICE_SPEED_CHANGE = 20 }; /* It came after rdma-core 44. */
+    EQUAL(strcmp(ibv_event_type_str((int)DEVICE_SPEED_CHANGE), "Device link speed change"), 0);
+    EQUAL(strcmp(ibv_event_type_str(DEVICE_SPEED_CHANGE + 1), "unknown"), 0);
 }
 
 CASE(a_queue_has_room_for_one_entry_in_each_request) {

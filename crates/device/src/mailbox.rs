@@ -21,6 +21,7 @@ pub(crate) struct Mailbox<T> {
     trusted: AtomicU8,
     /// The descriptor is readable. It changes only under the lock of the events.
     is_raised: AtomicBool,
+    is_closed: AtomicBool,
 }
 
 impl<T> Mailbox<T> {
@@ -32,6 +33,7 @@ impl<T> Mailbox<T> {
             is_intercepted: false.into(),
             trusted: 0.into(),
             is_raised: false.into(),
+            is_closed: false.into(),
         })
     }
 
@@ -41,10 +43,18 @@ impl<T> Mailbox<T> {
 
     pub fn push(&self, event: T) {
         let mut events = self.lock();
+        if self.is_closed.load(Relaxed) {
+            return;
+        }
         events.push_back(event);
         if !self.is_intercepted.load(Relaxed) {
             self.readiness.raise(!self.is_raised.swap(true, Relaxed));
         }
+    }
+
+    /// Takes no more events.
+    pub fn close(&self) {
+        self.is_closed.store(true, Relaxed);
     }
 
     /// Takes the oldest event, or else the first that `work` pushes, which then costs no system call.

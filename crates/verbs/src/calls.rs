@@ -6,7 +6,7 @@ use std::sync::Once;
 use veroce_device::testing;
 
 use crate::cancellation::{deferred, wait_for};
-use crate::errno::{Errno, Result};
+use crate::errno::{Errno, Result, keeping_errno};
 
 /// Fails if a rule says that this call does.
 #[inline]
@@ -17,7 +17,7 @@ pub fn enter(verb: &'static str) -> Result<()> {
 /// [`wait_for`], as a verb.
 pub fn wait_in<T>(verb: &'static str, fd: c_int, take: impl FnMut() -> Option<T>) -> Result<T> {
     if testing::watches_calls() {
-        deferred(|| enter_watched(verb))?;
+        keeping_errno(|| deferred(|| enter_watched(verb)))?;
     }
     wait_for(fd, take)
 }

@@ -3,7 +3,7 @@
 
 use std::ffi::c_int;
 
-use crate::errno::{Errno, Result};
+use crate::errno::{Errno, Result, keeping_errno};
 
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
 
@@ -34,7 +34,7 @@ pub fn deferred<T>(call: impl FnOnce() -> T) -> T {
 /// The wait is a cancellation point, so the caller is `extern "C-unwind"` and holds nothing to drop.
 pub fn wait_for<T>(fd: c_int, mut take: impl FnMut() -> Option<T>) -> Result<T> {
     loop {
-        if let Some(found) = deferred(&mut take) {
+        if let Some(found) = keeping_errno(|| deferred(&mut take)) {
             return Ok(found);
         }
         // SAFETY: it is given room for one byte.

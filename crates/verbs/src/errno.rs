@@ -1,6 +1,6 @@
 //! The three ways in which a C function reports failure: an errno, -1, or a null pointer.
 //!
-//! Each also keeps `pthread_cancel` out of the call that it wraps.
+//! Each also keeps `pthread_cancel` out of the call that it wraps, and leaves `errno` alone if that succeeds.
 
 use std::ffi::c_int;
 use std::ptr;
@@ -37,10 +37,24 @@ impl From<std::io::Error> for Errno {
     }
 }
 
+/// Hides the system calls that fail in the course of our work, as a read of an empty socket does. A card's verbs make
+/// none, so programs clean up with them before they print `errno`.
+#[inline]
+pub fn keeping_errno<T>(call: impl FnOnce() -> T) -> T {
+    // SAFETY: libc gives every thread a valid errno, which stays in one place.
+    unsafe {
+        let errno = libc::__errno_location();
+        let before = *errno;
+        let outcome = call();
+        *errno = before;
+        outcome
+    }
+}
+
 /// 0, or the error number.
 #[inline]
 pub fn or_errno(call: impl FnOnce() -> Result<()>) -> c_int {
-    deferred(call).map_or_else(Errno::set, |()| 0)
+    keeping_errno(|| deferred(call)).map_or_else(Errno::set, |()| 0)
 }
 
 /// 0, or -1 with `errno` set.
@@ -50,7 +64,7 @@ pub fn or_minus_one(call: impl FnOnce() -> Result<()>) -> c_int {
 
 /// The pointer, or null with `errno` set.
 pub fn or_null<T>(call: impl FnOnce() -> Result<*mut T>) -> *mut T {
-    deferred(call).unwrap_or_else(|errno| {
+    keeping_errno(|| deferred(call)).unwrap_or_else(|errno| {
         errno.set();
         ptr::null_mut()
     })

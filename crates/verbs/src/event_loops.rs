@@ -7,14 +7,12 @@ use libc::{epoll_event, sigset_t};
 use veroce_device::Device;
 
 use crate::cancellation;
-use crate::errno::Errno;
+use crate::errno::keeping_errno;
 use crate::export::next;
 
 /// It makes no system call for a thread that takes no completion events.
 fn before_waiting(epoll: c_int, timeout: c_int) {
-    let errno = Errno::last();
-    cancellation::deferred(|| Device::before_event_loop_waits(epoll, timeout != 0));
-    errno.set();
+    keeping_errno(|| cancellation::deferred(|| Device::before_event_loop_waits(epoll, timeout != 0)));
 }
 
 #[unsafe(no_mangle)]

@@ -128,6 +128,12 @@ impl Device {
         event.inspect(|_| diagnostics::await_unwritten())
     }
 
+    /// Drops all later events of this handle and its objects.
+    #[doc(hidden)]
+    pub fn end_events(&self) {
+        self.0.events.close();
+    }
+
     #[inline]
     pub(super) fn shards(&self) -> &Shards {
         &self.0.shards

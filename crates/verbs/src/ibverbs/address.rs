@@ -108,25 +108,40 @@ unsafe extern "C" fn ibv_destroy_ah(ah: *mut ibv_ah) -> c_int {
     })
 }
 
-/// The way back, from the 40 bytes before a datagram: an IPv6 header, or else they end in an IPv4 header.
+/// The route back and the hop limit, from the 40 bytes before a datagram: an IPv6 header or a GRH, or else they end in an
+/// IPv4 header.
+fn read_header(wc: &ibv_wc, header: &[u8; 40]) -> Option<(Route, u8)> {
+    const NEXT_IS_BTH: u8 = 0x1b;
+    let bytes = |at: usize| -> [u8; 4] { std::array::from_fn(|i| header[at + i]) };
+    let gid = |at: usize| IpAddr::from(std::array::from_fn::<u8, 16, _>(|i| header[at + i]));
+    let (may_be_ipv6, may_be_ipv4) = (header[0] >> 4 == 6, header[20] >> 4 == 4);
+    if may_be_ipv4 && (wc.sl == SL_OVER_IPV4 || !may_be_ipv6) {
+        let mut route = Route::new(bytes(36).into(), bytes(32).into());
+        route.traffic_class = header[21];
+        Some((route, header[28]))
+    } else if may_be_ipv6 && [libc::IPPROTO_UDP as u8, NEXT_IS_BTH].contains(&header[6]) {
+        let (first, mut route) = (u32::from_be_bytes(bytes(0)), Route::new(gid(24), gid(8)));
+        (route.traffic_class, route.flow_label) = ((first >> 20) as u8, first & FLOW_LABEL);
+        Some((route, header[7]))
+    } else {
+        None
+    }
+}
+
 fn way_back(device: &Device, port: u8, wc: &ibv_wc, header: Option<&[u8; 40]>) -> Result<ibv_ah_attr> {
     const VERB: &str = "ibv_init_ah_from_wc";
+    let (dlid, sl, src_path_bits) = (wc.slid, wc.sl, wc.dlid_path_bits);
+    let local = ibv_ah_attr { dlid, sl, src_path_bits, port_num: port, ..Default::default() };
+    if wc.wc_flags & IBV_WC_GRH == 0 {
+        return Ok(local);
+    }
     if port != PORT {
         return Err(invalid(VERB, format_args!("port_num must be {PORT}")));
     }
-    let header = header.filter(|_| wc.wc_flags & IBV_WC_GRH != 0);
-    let header = header.ok_or_else(|| invalid(VERB, "it needs a datagram's completion, and its GRH"))?;
-    let bytes = |at: usize| -> [u8; 4] { std::array::from_fn(|i| header[at + i]) };
-    let gid = |at: usize| IpAddr::from(std::array::from_fn::<u8, 16, _>(|i| header[at + i]));
-    let mut route;
-    if wc.sl == SL_OVER_IPV4 || header[0] >> 4 != 6 {
-        route = Route::new(bytes(36).into(), bytes(32).into());
-        route.traffic_class = header[21];
-    } else {
-        let first = u32::from_be_bytes(bytes(0));
-        route = Route::new(gid(24), gid(8));
-        (route.traffic_class, route.flow_label) = ((first >> 20) as u8, first & FLOW_LABEL);
-    }
+    let Some((mut route, hop_limit)) = header.and_then(|header| read_header(wc, header)) else {
+        invalid(VERB, "grh must point to the first 40 bytes of the datagram's buffer");
+        return Err(Errno(libc::EPROTONOSUPPORT));
+    };
     if route.source.is_multicast() {
         let ours = device
             .interface()
@@ -136,7 +151,9 @@ fn way_back(device: &Device, port: u8, wc: &ibv_wc, header: Option<&[u8; 40]>) -
             .find(|ours| ours.is_ipv4() == route.source.is_ipv4());
         route.source = ours.unwrap_or(route.source);
     }
-    vector_of(device, &route).ok_or_else(|| invalid(VERB, "the GRH is not that of a datagram to this device"))
+    let ibv_ah_attr { grh, .. } = vector_of(device, &route)
+        .ok_or_else(|| invalid(VERB, "the GRH is not that of a datagram to this device"))?;
+    Ok(ibv_ah_attr { grh: ibv_global_route { hop_limit, ..grh }, is_global: 1, ..local })
 }
 
 unsafe extern "C" fn ibv_init_ah_from_wc(
@@ -159,5 +176,8 @@ unsafe extern "C" fn ibv_create_ah_from_wc(
     port: u8,
 ) -> *mut ibv_ah {
     // SAFETY: the verbs contract.
-    or_null(|| unsafe { Ok(ibv_create_ah(pd, &way_back(Pd::of(pd).inner.device(), port, wc, header)?)) })
+    or_null(|| unsafe {
+        let ah = ibv_create_ah(pd, &way_back(Pd::of(pd).inner.device(), port, wc, header)?);
+        if ah.is_null() { Err(Errno::last()) } else { Ok(ah) }
+    })
 }

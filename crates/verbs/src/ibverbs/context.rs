@@ -133,6 +133,8 @@ unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
     or_minus_one(|| {
         // SAFETY: the verbs contract.
         let context = unsafe { Box::from_raw(Context::around(context)) };
+        // A thread that is waiting in `ibv_get_async_event` goes on waiting, as it does in the kernel.
+        context.device.end_events();
         context.qps.stop_all();
         crate::exit::take_leave();
         drop(context);

@@ -22,7 +22,7 @@ use std::{env, fs};
 pub use self::counters::save_counters;
 use self::files::{Files, Node};
 use crate::cancellation::deferred;
-use crate::errno::Errno;
+use crate::errno::keeping_errno;
 use crate::ibverbs::list_devices;
 
 pub const CLASS: &str = "/sys/class/infiniband";
@@ -52,9 +52,7 @@ fn unredirected<T>(work: impl FnOnce() -> Option<T>) -> Option<T> {
     if IS_INSIDE.replace(true) {
         return None;
     }
-    let errno = Errno::last();
-    let outcome = deferred(work);
-    errno.set();
+    let outcome = keeping_errno(|| deferred(work));
     IS_INSIDE.set(false);
     outcome
 }
