@@ -283,6 +283,14 @@ CASE(disconnecting_too_early_still_flushes)
     finish(&pair);
 }
 
+CASE(disconnecting_a_listener_does_nothing)
+{
+    struct pair pair = listen_in(RDMA_PS_TCP);
+    EQUAL(rdma_disconnect(pair.listener), 0);
+    establish(&pair);
+    finish(&pair);
+}
+
 CASE(options_and_steps_have_their_states)
 {
     struct pair pair = listen_in(RDMA_PS_TCP);

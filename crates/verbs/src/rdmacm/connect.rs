@@ -120,6 +120,9 @@ impl Id {
         let state = self.state();
         // As in rdma-core, the QP is flushed whatever the id's state.
         self.flush_qp();
+        if state.phase == Phase::Listening {
+            return Ok(());
+        }
         let handshake = state.handshake()?;
         // As in Linux, it is no error to disconnect what was asked for and never came to be connected.
         let awaits_event =
