@@ -56,6 +56,7 @@ WAYS = {
     f"cat {DEVICE}/./device/../eth0/numa_node": "-1",
     f"find {DEVICE}/ -name state": f"{DEVICE}/ports/1/state",
     f"grep -rl ACTIVE {DEVICE}/ports/": f"{DEVICE}/ports/1/state",
+    f"cp -r {DEVICE}/ports copy && cat copy/1/counters/symbol_error": "0",
     "cd /sys/class && ls infiniband": "veroce0",
     "ls -d /sys/class/infiniband/../net": "/sys/class/infiniband/../net",
     "ls /sys/class/net/eth0/device/infiniband": "veroce0",

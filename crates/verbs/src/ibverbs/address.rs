@@ -48,8 +48,9 @@ impl From<IpAddr> for ibv_gid {
 pub fn route_of(verb: &str, device: &Device, vector: &ibv_ah_attr) -> Result<Route> {
     let ibv_global_route { dgid, flow_label, sgid_index, traffic_class, .. } = vector.grh;
     if vector.is_global == 0 {
-        let help = "give the program the index of a GID that `ibv_devinfo -v` lists (often -g 0 or -x 0), or have \
-                    it use librdmacm; for another card's indices, see --profile";
+        let help = "give the program the index of a GID that `ibv_devinfo -v` lists (often -g 0 or -x 0; an index \
+                    that it does not list counts as none), or have it use librdmacm; for another card's indices, \
+                    see --profile";
         return Err(invalid(
             verb,
             format_args!("RoCE has no LIDs, so ah_attr needs is_global and a GID\nhelp: {help}"),

@@ -1,6 +1,6 @@
 //! libc's functions that take or give a path. Each passes its call on, with the path redirected if it is ours.
 
-use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_long, c_uint, c_void};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 use std::ptr;
@@ -93,6 +93,8 @@ redirected! {
     [listxattr, llistxattr](path: Text, out: Any, len: usize) -> isize, (AT_FDCWD, path), LOOK, -1;
     [scandir, scandir64](path: Text, out: Any, filter: Any, order: Any) -> c_int, (AT_FDCWD, path), LOOK, -1;
     [scandirat, scandirat64](at: c_int, path: Text, out: Any, filter: Any, order: Any) -> c_int, (at, path), LOOK, -1;
+    [pathconf](path: Text, name: c_int) -> c_long, (AT_FDCWD, path), LOOK, -1;
+    [inotify_add_watch](watcher: c_int, path: Text, mask: u32) -> c_int, (AT_FDCWD, path), LOOK, -1;
     [ftw, ftw64](path: Text, visit: Any, most: c_int) -> c_int, (AT_FDCWD, path), LOOK, -1;
     [nftw, nftw64](path: Text, visit: Any, most: c_int, flags: c_int) -> c_int, (AT_FDCWD, path), LOOK, -1;
 }
@@ -173,6 +175,31 @@ unsafe extern "C-unwind" fn getcwd(out: *mut c_char, room: usize) -> *mut c_char
     // SAFETY: the caller keeps libc's contract.
     unsafe { show(next!(getcwd(out: *mut c_char, room: usize) -> *mut c_char)) }
 }
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn get_current_dir_name() -> *mut c_char {
+    // SAFETY: it has no precondition, and gives a string of the caller's own.
+    unsafe { show(next!(get_current_dir_name() -> *mut c_char)) }
+}
+
+/// `fts_open` takes a list of paths, which it copies.
+macro_rules! walks {
+    ($($name:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $name(roots: *const Text, options: c_int, order: Any) -> Any {
+            // SAFETY: the caller keeps libc's contract, so the list ends in a null pointer.
+            crate::cancellation::deferred(|| unsafe {
+                let given = (0..).map(|index| *roots.add(index)).take_while(|root| !root.is_null());
+                let copy = |root| with_path((AT_FDCWD, root), LOOK, |real| CStr::from_ptr(real).to_owned());
+                let real: Vec<_> = given.filter_map(copy).collect();
+                let list: Vec<_> = real.iter().map(|root| root.as_ptr()).chain([ptr::null()]).collect();
+                let roots = list.as_ptr();
+                next!($name(roots: *const Text, options: c_int, order: Any) -> Any)
+            })
+        }
+    )*};
+}
+walks!(fts_open fts64_open);
 
 /// The end of `glob_t`, which the libc crate keeps private: the functions that `GLOB_ALTDIRFUNC` makes it use.
 #[repr(C)]

@@ -124,8 +124,11 @@ impl Drop for Lock {
     }
 }
 
-/// Replaces a file whole, with one that is read-only.
+/// Replaces a file whole, with one that is read-only. One that is right stays, since `cp` and `tar` notice a new inode.
 pub fn write(path: &Path, text: &str) -> io::Result<()> {
+    if fs::read(path).is_ok_and(|found| found == text.as_bytes()) {
+        return Ok(());
+    }
     // The new file starts outside the part that is shown.
     let root = path.ancestors().find(|it| it.parent().is_some_and(|parent| parent.ends_with(TREES)));
     // SAFETY: it has no precondition.
