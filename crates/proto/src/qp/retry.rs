@@ -24,6 +24,10 @@ pub(super) struct Retry {
     /// The timeouts since the last progress.
     pub tries: u32,
     has_warned: bool,
+    /// A try has once been needed and answered, so silence may be the network's loss again.
+    has_recovered: bool,
+    /// Tries have had to wait for their turn, and so have been few.
+    was_held_up: bool,
     /// A try is due, and waits for its turn among the peer's QPs.
     turn: Option<Instant>,
     rnr_naks: u8,
@@ -35,8 +39,9 @@ impl Retry {
     /// The peer has shown life, or a new wait begins.
     #[inline]
     pub fn restart(&mut self, now: Instant) {
+        self.has_recovered |= self.tries > 0;
         (self.silent_since, self.last_try, self.tries, self.has_warned) = (now, now, 0, false);
-        self.turn = None;
+        (self.turn, self.was_held_up) = (None, false);
     }
 
     /// The oldest packet was acknowledged.
@@ -85,6 +90,7 @@ impl Retry {
         if self.turn.take().is_none() {
             let tried = (self.tries > 0).then_some(self.last_try);
             self.turn = Some(cx.peer.reserve_probes(cx.now, cx.link, tried)).filter(|turn| *turn > cx.now);
+            self.was_held_up |= self.turn.is_some();
         }
         self.turn.is_none()
     }
@@ -100,7 +106,10 @@ impl Retry {
         let silence = cx.now.since(self.silent_since);
         let is_spent =
             cx.link.patience.is_some_and(|patience| silence >= patience) && cx.now >= cx.peer.excused_until;
-        if self.tries > cx.link.retry_count.into() && is_spent {
+        // Among many QPs on a lossy path to a peer that lives, one would sooner or later lose a handful in a row.
+        let is_unlucky = self.has_recovered && self.was_held_up && self.is_overtaken(cx.peer);
+        let most = if is_unlucky { MIN_TRIES as u32 } else { cx.link.retry_count.into() };
+        if self.tries > most && is_spent {
             return Err(Failure::RetriesExceeded(silence.into()));
         }
         Ok(())

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use veroce_proto::{Operation, QpId, Remote};
+use veroce_proto::{Operation, Remote};
 
 use crate::lab::{Lab, Workload};
 use crate::networks::log_uniform;
@@ -14,19 +14,19 @@ use crate::rig::ms;
 const MIB: u32 = 1 << 20;
 
 #[derive(Debug)]
-struct Cell {
+pub struct Cell {
     seed: u64,
-    megabits: u32,
-    round_trip: Duration,
+    pub megabits: u32,
+    pub round_trip: Duration,
     /// In bandwidth-delay products.
     buffer: f64,
-    loss: f64,
+    pub loss: f64,
     has_bit_errors: bool,
-    reads: bool,
+    pub reads: bool,
 }
 
 impl Cell {
-    fn draw(seed: u64) -> Self {
+    pub fn draw(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let millis = if rng.u8(..7) == 0 { 0.0 } else { log_uniform(rng, 0.5..=100.0) };
         Self {
@@ -45,7 +45,7 @@ impl Cell {
         f64::from(self.megabits) * 125e3 * self.round_trip.as_secs_f64()
     }
 
-    fn lab(&self) -> Lab {
+    pub fn lab(&self) -> Lab {
         let mut lab = Lab::routed(1, self.megabits, self.seed);
         (lab.network.loss, lab.network.has_bit_errors) = (self.loss, self.has_bit_errors);
         lab.network.routes[0].set_round_trip(self.round_trip);
@@ -53,12 +53,14 @@ impl Cell {
         lab
     }
 
+    pub fn operation(&self) -> Operation {
+        if self.reads { Operation::Read(Remote::default()) } else { Operation::Write(Remote::default()) }
+    }
+
     /// Its goodput as a share of link x (1 - loss).
     fn share(&self) -> f64 {
-        let at = Remote::default();
-        let operation = if self.reads { Operation::Read(at) } else { Operation::Write(at) };
         let depth = ((8.0 * self.bandwidth_delay() / f64::from(MIB)).ceil() as usize).max(8);
-        let mut lab = self.lab().start(Workload::Stream { operation, len: MIB, depth });
+        let mut lab = self.lab().start(Workload::Stream { operation: self.operation(), len: MIB, depth });
         lab.measure(ms(4000) + self.round_trip * 100).goodput() / f64::from(self.megabits) / (1.0 - self.loss)
     }
 }
@@ -112,24 +114,17 @@ fn a_lost_read_request_is_soon_sent_again() {
     check(lossy(398..406, 0, true).chain(lossy(0..4, 100, true)));
 }
 
-/// Between its transfers there are only pings, whose flight says nothing of what the path holds.
 #[test]
-fn a_program_that_pauses_keeps_its_window() {
-    let cell = Cell { megabits: 200, round_trip: ms(40), buffer: 1.0, loss: 0.0, ..Cell::draw(0) };
-    let (operation, len) = (Operation::Write(Remote::default()), 4 * MIB);
-    let mut lab = cell.lab().start_process(&[Workload::Once { operation, len }, Workload::Ping]);
-    lab.run_for(ms(1000));
-    let (rng, mut slowest) = (&mut Rng::with_seed(0), Duration::ZERO);
-    for _ in 0..60 {
-        let (start, done) = (lab.now, lab.processes[0].intervals(0).len());
-        lab.processes[0].start(QpId::default());
-        lab.processes[0].wakes_at = start;
-        while lab.processes[0].intervals(0).len() == done {
-            lab.run_for(ms(1));
-        }
-        slowest = slowest.max(lab.now - start);
-        lab.run_for(ms(rng.u64(..1000)));
-    }
-    // The link takes 170 ms for it, and the last acknowledgment a round trip. A drain may add a quarter to each.
-    assert!(slowest < ms(265), "{slowest:?}");
+fn a_link_that_slows_is_not_taken_for_a_rival() {
+    let resent = |seed| {
+        let cell = Cell { round_trip: ms(1 + seed % 10), loss: 0.0, ..Cell::draw(seed) };
+        let mut lab = cell.lab().start(Workload::Stream { operation: cell.operation(), len: MIB, depth: 8 });
+        // Drains fall on whole multiples of 192 ms, and one that has just begun knows only the old rate.
+        lab.run_for(ms(760 + seed));
+        lab.network.routes[0].set_rate(f64::from(cell.megabits) / 10.0);
+        lab.run_for(ms(400));
+        lab.measure(ms(1000)).retransmitted_share()
+    };
+    let most = (0..24).map(resent).fold(0.0, f64::max);
+    assert!(most < 0.15, "{most}");
 }

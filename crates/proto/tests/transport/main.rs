@@ -11,6 +11,7 @@ mod model;
 mod networks;
 mod order;
 mod outages;
+mod pauses;
 mod receiving;
 mod recovery;
 mod reliability;

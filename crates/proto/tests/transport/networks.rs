@@ -198,6 +198,15 @@ fn flows_use_and_share_what_a_random_network_allows() {
     check(first.parse().unwrap()..end.parse().unwrap());
 }
 
+/// With 64 QPs behind a policer, each has few tries, and they fall when the bucket is empty.
+#[test]
+fn a_qp_among_many_outlasts_a_run_of_lost_probes() {
+    for seed in [90, 450] {
+        let (shares, _) = Case::draw(seed).run();
+        assert!(shares[0] > 0.75, "{seed}: {shares:?}");
+    }
+}
+
 /// Its requester's window shrinks to a few requests, and one QP's lost request once waited seconds for its turn.
 #[test]
 fn qps_take_turns_with_their_read_requests() {

@@ -32,7 +32,7 @@ impl Model {
         if !was_held {
             self.policer = Policer::default();
         }
-        if !was_held && last.flight < self.scale.least_window {
+        if !was_held && self.flight < self.scale.least_window {
             // The program sends less than any window would let it. A ceiling at that rate would only hold up its next burst.
             return;
         }

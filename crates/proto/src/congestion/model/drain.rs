@@ -164,6 +164,10 @@ impl Drain {
             });
         }
 
+        if !is_empty && outcome.standing_rtt >= self.crest {
+            // The link may have slowed since it began, and then the queue is ours at less than it would ever go to.
+            self.first_rate = self.first_rate.min(outcome.sending_rate);
+        }
         let is_flooding = packets.is_flood();
         self.has_flooded |= is_flooding;
         let is_overflowing = !had_room && packets.lost > 0.0 || is_flooding;

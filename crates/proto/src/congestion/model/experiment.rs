@@ -37,7 +37,7 @@ impl Model {
     }
 
     pub(super) fn begin_drain(&mut self, now: Instant, cause: Cause, pipe: f64) {
-        if cause.suspect().lost == 0.0 && self.last.flight < self.light_flight() {
+        if cause.suspect().lost == 0.0 && self.flight < self.light_flight() {
             (self.phase, self.step, self.drained) = (Phase::Cruise, Step::new(now, now), now);
             return;
         }
@@ -113,8 +113,7 @@ impl Model {
             let target = self.target(before.rate().min(before.delivery_rate / (1.0 - self.loss.noise)));
             self.best_rate = self.best_rate.min(STARTUP_GAIN * before.delivery_rate);
             self.contest = self.contest.filter(|_| !is_slight).and_then(Contest::after_empty_queue);
-            let unused = if self.is_underused() { self.window - before.flight } else { 0.0 };
-            self.set_window(self.window.min(self.path.pipe(&before) + unused + target));
+            self.set_window(self.window.min(self.path.pipe(&before) + target));
             self.last.standing_rtt = before.standing_rtt.min(self.path.min_rtt + target / before.rate());
         } else if share.abs() < LEAST_SHARE
             && finding.spread < self.path.resolution + LEAST_SHARE * during.standing_rtt

@@ -77,6 +77,7 @@ fn build(given: &mut Parameters<'_>, environment: &Environment) -> Result<Box<dy
         step: Step::default(),
         last: Outcome::default(),
         earlier: Outcome::default(),
+        flight: 0.0,
         latest_rtt: 0.0,
         restart_window: f64::INFINITY,
         growth: 0.0,
@@ -108,6 +109,8 @@ struct Model {
     /// The last step that was not a drain's, and the one before it.
     last: Outcome,
     earlier: Outcome,
+    /// What the last step really had in flight.
+    flight: f64,
     latest_rtt: f64,
     /// A bound on the window since a flood of losses, or since go-back-N timed out, when what it sends again may all be
     /// still on its way. It doubles each round trip.
@@ -151,13 +154,6 @@ impl Model {
     #[inline]
     fn light_flight(&self) -> f64 {
         if self.ceiling.is_none() { self.short_packets.light_flight(&self.scale) } else { 0.0 }
-    }
-
-    /// Whether the program sent less in the last step than a drain would have. That step then shows only that the path
-    /// holds its flight, and not that it holds no more.
-    #[inline]
-    fn is_underused(&self) -> bool {
-        self.ceiling.is_none() && self.last.flight + self.scale.least_window < drain::GAIN * self.window
     }
 
     /// The pace that spreads the window over a round trip, with room to spare.
@@ -214,7 +210,7 @@ impl Model {
         has_enough.then(|| self.step.outcome(rounds, self.interval() * rounds))?
     }
 
-    fn remember(&mut self, outcome: Outcome) {
+    fn remember(&mut self, mut outcome: Outcome) {
         self.path.max_rtt = self.path.max_rtt.max(outcome.standing_rtt.min(self.last.standing_rtt));
         self.path.peak_rtt = self
             .path
@@ -223,6 +219,15 @@ impl Model {
         // With no queue, a shaper's bucket may let through more than the link goes on carrying.
         if self.path.delay(&outcome) > self.path.resolution {
             self.best_rate = self.best_rate.max(outcome.delivery_rate.min(outcome.rate()));
+        }
+        self.flight = outcome.flight;
+        // A program that pauses, or a flight that waits for a timer, shows that the path carries so much, and not that
+        // it carries no more. As in BBR, such a step can only raise what is known.
+        let allowed = (self.window / outcome.mean_rtt).min(self.rate());
+        if self.step.was_app_limited() || outcome.sending_rate < allowed / 2.0 {
+            outcome = outcome.at_least(&self.last);
+            outcome.flight = outcome.flight.min(self.window);
+            self.ceiling.inspect(|ceiling| outcome.sending_rate = outcome.sending_rate.min(ceiling.rate));
         }
         self.earlier = std::mem::replace(&mut self.last, outcome);
     }
@@ -307,6 +312,11 @@ impl Algorithm for Model {
         }
         self.restart_window += f64::from(ack.bytes);
         self.crowd.on_ack(now, ack.sent);
+        let pause = self.step.silence(now) - self.latest_rtt - self.scale.jitter;
+        if ack.rtt.is_some() && pause > 0.0 && pause * self.rate() > MIN_PACKETS * self.scale.packet {
+            // Its bucket has filled meanwhile, with tokens that were never used.
+            self.policer = Policer::default();
+        }
         self.policer.on_ack(ack.bytes);
         self.short_packets.on_ack(ack);
         self.step.on_ack(now, (ack, stall), self.interval());
@@ -328,7 +338,6 @@ impl Algorithm for Model {
             Phase::Cruise => {
                 let has_fallen = self.path.has_fallen_from(min_rtt);
                 if was_held
-                    && !self.is_underused()
                     && let Some(cause) = has_fallen.then_some(Cause::Joint).or_else(|| self.due_drain(now))
                 {
                     self.begin_drain(now, cause, self.path.pipe(&self.last));

@@ -19,6 +19,8 @@ pub(super) struct Step {
     last_ack: Option<Instant>,
     /// The time in which it had something in flight or held back.
     pub busy: f64,
+    /// The part of that in which neither the window nor the pace held anything back.
+    unheld: f64,
     pub packets: Tally,
     pub delivered: f64,
     lost: f64,
@@ -80,7 +82,9 @@ impl Step {
         };
         let since = std::mem::replace(last_ack, now);
         let was_held = ack.was_window_full || ack.was_paced;
-        self.busy += seconds(now, if was_held { since } else { since.max(ack.sent) });
+        let span = seconds(now, if was_held { since } else { since.max(ack.sent) });
+        self.busy += span;
+        self.unheld += if was_held { 0.0 } else { span };
         self.was_window_full |= ack.was_window_full;
         self.was_paced |= ack.was_paced;
         let bytes = f64::from(ack.bytes);
@@ -121,6 +125,11 @@ impl Step {
             self.discarded += loss.discarded as f64;
         }
         is_ours
+    }
+
+    /// Whether the program set the rate for as much of it as a drain would take away.
+    pub fn was_app_limited(&self) -> bool {
+        self.unheld > (1.0 - super::drain::GAIN) * self.busy
     }
 
     /// The packets that each loss has cost.
@@ -166,6 +175,16 @@ pub(super) struct Outcome {
 }
 
 impl Outcome {
+    /// The same, with no less flight or rate than `before`.
+    pub fn at_least(self, before: &Self) -> Self {
+        Self {
+            flight: self.flight.max(before.flight),
+            delivery_rate: self.delivery_rate.max(before.delivery_rate),
+            sending_rate: self.sending_rate.max(before.sending_rate),
+            ..self
+        }
+    }
+
     /// The rate in a window's terms, by Little's law.
     pub fn rate(&self) -> f64 {
         self.flight / self.mean_rtt
