@@ -58,6 +58,7 @@ impl Shared {
         let bell = bell.map_err(|errno| Error::System("make an event descriptor", errno.into()))?;
         Ok(Arc::new_cyclic(|this| {
             engine.resources.flushes.shard = Weak::clone(this);
+            engine.resources.pager.shard = Weak::clone(this);
             Self {
                 index: engine.kin.index,
                 driver: Driver::default(),

@@ -52,6 +52,18 @@ pub trait Memory {
         self.locate(key, address, len, Access::LOCAL_WRITE)
     }
 
+    /// Whether it has any region whose pages come in only as they are used.
+    #[inline]
+    fn pages_on_demand(&self) -> bool {
+        false
+    }
+
+    /// Whether a place that `key` has just led to has pages that are not in. If so, the host brings them in and then
+    /// calls [`Endpoint::on_paged_in`](crate::Endpoint::on_paged_in).
+    fn awaits_pages(&mut self, _key: u32, _place: Place, _writes: bool) -> bool {
+        false
+    }
+
     /// Fills `place` with `bytes`, which are as many.
     fn store(&mut self, place: Place, bytes: &[u8]);
 

@@ -42,7 +42,7 @@ impl ProtectionDomain {
         let buffer =
             if access.contains(Access::ON_DEMAND) { Buffer::new(len) } else { Buffer::populated(len) }?;
         let grant = self.grant(buffer.address(), len, buffer.address() as u64, access)?;
-        let region = Arc::new(Region::owning(buffer));
+        let region = Region::new(&grant, Some(buffer));
         let key = self.add_region(&Entry::region(grant, Arc::clone(&region)))?;
         Ok(MemoryRegion { domain: self.clone(), key, grant, region })
     }
@@ -61,7 +61,7 @@ impl ProtectionDomain {
         access: Access,
     ) -> Result<ForeignRegion, Error> {
         let grant = self.foreign_grant(start, len, iova, access)?;
-        let key = self.add_region(&Entry::region(grant, Arc::default()))?;
+        let key = self.add_region(&Entry::region(grant, Region::new(&grant, None)))?;
         Ok(ForeignRegion { domain: self.clone(), key })
     }
 
@@ -77,11 +77,12 @@ impl ProtectionDomain {
         let (user, engine) = (User { domain: self.id(), ..User::default() }, self.device().lock()?);
         let locate = |access| engine.resources.keys.locate(&user, sge.lkey, sge.address, sge.len, access);
         let found = locate(Access::ON_DEMAND).and_then(|_| locate(access));
+        let pages = engine.resources.keys.with_pages(sge.lkey, Arc::clone);
         drop(engine);
         let place = found
             .map_err(|fault| Error::Prefetch(Violation::new(sge.lkey, sge.address, sge.len.into(), fault)))?;
-        let len = if populate { place.len as usize } else { 0 };
-        memory::check_mapped(place.address as usize, len, access.contains(Access::LOCAL_WRITE))
+        let bytes = place.address..place.address + if populate { place.len.into() } else { 0 };
+        pages.map_or(Ok(()), |pages| pages.bring_in(&bytes, access.contains(Access::LOCAL_WRITE)))
     }
 
     fn add_region(&self, entry: &Entry) -> Result<u32, Error> {
@@ -221,9 +222,15 @@ impl MemoryRegion {
     ) -> Result<(), Error> {
         self.check_range(offset, len)?;
         let address = self.grant.host as usize + offset;
-        // Pages are brought in before any lock is taken. For less, that would cost more than the faults could.
-        if len >= PIECE {
-            _ = memory::check_mapped(address, len, is_write);
+        // Pages are brought in before any lock is taken. One that was in may have gone, but for less than a piece,
+        // making sure would cost more than the faults could.
+        let bytes = address as u64..(address + len) as u64;
+        match &self.region.pages {
+            Some(pages) if len >= PIECE || !pages.are_in(&bytes, is_write) => {
+                _ = pages.bring_in(&bytes, is_write)
+            }
+            None if len >= PIECE => _ = memory::check_mapped(address, len, is_write),
+            _ => {}
         }
         let writable = self.grant.access.contains(Access::LOCAL_WRITE);
         (0..len).step_by(PIECE).try_for_each(|at| {
@@ -288,7 +295,7 @@ impl ForeignRegion {
             return Err(Error::WindowsBound);
         }
         engine.check(|checker, engine| checker.before_deregistering(engine, self.key));
-        let entry = Entry::region(grant, Arc::default());
+        let entry = Entry::region(grant, Region::new(&grant, None));
         engine.in_all_shards(|engine| engine.resources.keys.insert(self.key, &entry));
         drop(engine);
         self.domain = domain.clone();

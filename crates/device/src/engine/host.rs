@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use slab::Slab;
@@ -19,6 +20,7 @@ use veroce_wire::{Envelope, Protocol, Qpn, Template};
 use super::faults::Faults;
 use super::flushes::Flushes;
 use super::keys::{DomainId, KeyTable, User};
+use super::pager::{Job, Pager};
 use super::qps::QpEntry;
 use super::queues::{Cqs, Srq};
 use super::xrc::XrcSrq;
@@ -42,6 +44,7 @@ pub(crate) struct Resources {
     pub is_intercepted: bool,
     pub faults: Faults,
     pub flushes: Flushes,
+    pub pager: Pager,
     /// The QP that the endpoint has selected, and its time.
     qp: QpId,
     attached: Attachments,
@@ -65,6 +68,7 @@ impl Resources {
             is_intercepted: false,
             faults: Faults::default(),
             flushes: Flushes::default(),
+            pager: Pager::default(),
             qp: QpId::default(),
             attached: Attachments::default(),
             now: Instant::ZERO,
@@ -138,6 +142,20 @@ impl Memory for Resources {
         let user = User { domain: self.attached.receive_domain, ..self.attached.user };
         self.key = key;
         self.keys.locate(&user, key, address, len, Access::LOCAL_WRITE)
+    }
+
+    #[inline]
+    fn pages_on_demand(&self) -> bool {
+        self.keys.has_sparse_regions()
+    }
+
+    fn awaits_pages(&mut self, key: u32, place: Place, writes: bool) -> bool {
+        let bytes = place.address..place.address + u64::from(place.len);
+        let absent =
+            self.keys.with_pages(key, |pages| (!pages.are_in(&bytes, writes)).then(|| Arc::clone(pages)));
+        absent
+            .flatten()
+            .is_some_and(|pages| self.pager.ask(self.attached.user.qpn, Job { pages, bytes, writes }))
     }
 
     #[inline]

@@ -13,7 +13,7 @@ use veroce_proto::{Access, Bind, Fault, MAX_MESSAGE, Place};
 use veroce_wire::Qpn;
 
 use super::windows::{Binding, Window, WindowState, rebind};
-use crate::memory::Buffer;
+use crate::memory::{Buffer, Pages};
 use crate::{Error, WindowType, after_unlock};
 
 /// A window's key changes in its low byte as it is bound. The rest names the entry.
@@ -51,11 +51,18 @@ pub(crate) struct Region {
     /// A bit for each shard that has ever accessed it, if it owns its memory.
     users: Mutex<u32>,
     buffer: Option<Buffer>,
+    /// If it is sparse: its pages were not brought in when it was registered.
+    pub pages: Option<Arc<Pages>>,
 }
 
 impl Region {
-    pub fn owning(buffer: Buffer) -> Self {
-        Self { buffer: Some(buffer), ..Self::default() }
+    /// `buffer` is its memory, if it owns that.
+    pub fn new(grant: &Grant, buffer: Option<Buffer>) -> Arc<Self> {
+        let is_sparse =
+            buffer.as_ref().map_or(grant.access.contains(Access::ON_DEMAND), |it| !it.is_populated());
+        let pages =
+            (is_sparse && grant.len > 0).then(|| Arc::new(Pages::new(grant.host..grant.host + grant.len)));
+        Arc::new(Self { buffer, pages, ..Self::default() })
     }
 
     /// No further shard accesses the memory while this is held.
@@ -108,6 +115,10 @@ impl Entry {
         Self { key: 0, grant, holder: Holder::Window(Arc::new(Window::new(kind))) }
     }
 
+    fn is_sparse(&self) -> bool {
+        matches!(&self.holder, Holder::Region { region, .. } if region.pages.is_some())
+    }
+
     fn as_window(&self) -> Option<&Window> {
         if let Holder::Window(window) = &self.holder { Some(window) } else { None }
     }
@@ -129,6 +140,7 @@ pub(crate) struct User {
 pub(crate) struct KeyTable {
     entries: FxHashMap<u32, Entry>,
     windows: usize,
+    sparse_regions: usize,
     shard: usize,
     /// The binding that the last access through a window went by. Whoever changes it waits until this lets go.
     accessed: RefCell<Option<Arc<Binding>>>,
@@ -141,6 +153,20 @@ impl KeyTable {
 
     pub fn windows(&self) -> usize {
         self.windows
+    }
+
+    #[inline]
+    pub fn has_sparse_regions(&self) -> bool {
+        self.sparse_regions > 0
+    }
+
+    /// Looks at the pages of the region that a key leads to, if that is sparse. It checks nothing.
+    pub fn with_pages<R>(&self, key: u32, look: impl FnOnce(&Arc<Pages>) -> R) -> Option<R> {
+        match &self.entry(key).ok()?.holder {
+            Holder::Region { region, .. } => region.pages.as_ref().map(look),
+            Holder::Window(window) => window.lock().bound.as_ref()?.region.pages.as_ref().map(look),
+            Holder::Null(_) => None,
+        }
     }
 
     /// The table for another shard, with the keys that are wanted.
@@ -162,7 +188,9 @@ impl KeyTable {
             Holder::Window(_) => self.windows += 1,
             Holder::Null(_) => {}
         }
-        self.entries.insert(key >> TAG_BITS, entry);
+        self.sparse_regions += usize::from(entry.is_sparse());
+        let former = self.entries.insert(key >> TAG_BITS, entry);
+        self.sparse_regions -= usize::from(former.is_some_and(|it| it.is_sparse()));
     }
 
     pub fn has_windows(&self, key: u32) -> bool {
@@ -182,7 +210,9 @@ impl KeyTable {
 
     pub fn remove(&mut self, key: u32) {
         self.revoke(key);
-        match self.entries.remove(&(key >> TAG_BITS)).map(|entry| entry.holder) {
+        let entry = self.entries.remove(&(key >> TAG_BITS));
+        self.sparse_regions -= usize::from(entry.as_ref().is_some_and(Entry::is_sparse));
+        match entry.map(|entry| entry.holder) {
             Some(Holder::Window(window)) => {
                 self.end_access();
                 rebind(window.lock(), None);

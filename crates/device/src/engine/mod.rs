@@ -16,6 +16,7 @@ mod lease;
 mod lifecycle;
 mod management;
 mod multicast;
+mod pager;
 mod posting;
 mod prediction;
 mod qps;

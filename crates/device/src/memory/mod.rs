@@ -11,6 +11,7 @@
 #![allow(unsafe_code)]
 
 mod guard;
+mod pages;
 pub(crate) mod persistence;
 
 use std::hint::black_box;
@@ -25,6 +26,7 @@ use veroce_proto::{Atomic, Place};
 pub(crate) use self::guard::Unmapped;
 pub use self::guard::exchange_fault_action;
 use self::guard::guarded;
+pub(crate) use self::pages::Pages;
 use crate::Error;
 
 /// Where a program's memory can be. A fault beyond it does not say its address, so the guard would not know it as ours.
@@ -77,6 +79,10 @@ impl Buffer {
 
     pub fn address(&self) -> usize {
         self.address
+    }
+
+    pub fn is_populated(&self) -> bool {
+        self.populated == self.len.get()
     }
 }
 

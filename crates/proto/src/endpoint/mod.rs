@@ -292,7 +292,13 @@ impl<T> Endpoint<T> {
 
     /// The host has finished a Flush that it left for [later](crate::Flushed::Later).
     pub fn on_flushed(&mut self, now: Instant, id: QpId, driver: &mut impl Driver<T>) {
-        self.visit(now, id, driver, |qp, peer, driver| qp.on_flushed(now, peer, driver));
+        self.visit(now, id, driver, |qp, peer, driver| qp.take_held(now, peer, driver));
+        self.touch(id);
+    }
+
+    /// The host has brought in pages that a QP [awaits](crate::Memory::awaits_pages). The QP asks again for any others.
+    pub fn on_paged_in(&mut self, now: Instant, id: QpId, driver: &mut impl Driver<T>) {
+        self.visit(now, id, driver, |qp, peer, driver| qp.on_paged_in(now, peer, driver));
         self.touch(id);
     }
 

@@ -136,6 +136,8 @@ pub(super) enum Refusal {
     Busy,
     /// It is a Flush that the host has yet to finish.
     Flushing,
+    /// It needs pages that the host is bringing in.
+    Paging,
     /// It can never be taken.
     Fatal(Failure),
 }

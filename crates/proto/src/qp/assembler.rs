@@ -2,10 +2,10 @@
 
 use veroce_wire::{Header, Kind, Reth};
 
-use super::Cx;
 use super::access::{self, Places, Refusal};
 use super::receive_queue::ReceiveQueue;
-use crate::{Failure, Host};
+use super::{Cx, paging};
+use crate::{Access, Failure, Host};
 
 /// The message that has begun and not ended.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -67,6 +67,11 @@ impl Assembler {
                     access::write(cx, header, whole)?;
                 }
                 let part = Reth { address: whole.address.wrapping_add(placed.into()), rkey: whole.rkey, len };
+                if paging::remote_awaits(cx, part, Access::REMOTE_WRITE) {
+                    let ahead = Reth { len: left.min(paging::READ_AHEAD), ..part };
+                    paging::remote_awaits(cx, ahead, Access::REMOTE_WRITE);
+                    return Err(Refusal::Paging);
+                }
                 let place = access::write(cx, header, part)?;
                 if opcode.has_immediate() {
                     receives.claim(cx.host, 0)?;

@@ -17,10 +17,11 @@ mod access;
 mod answer;
 mod assembler;
 mod echo;
-mod flush_wait;
 mod go_back_n;
+mod host_wait;
 mod idle;
 mod link;
+mod paging;
 mod receive_queue;
 mod request;
 mod retry;
@@ -32,7 +33,7 @@ mod unreliable;
 
 use std::sync::Arc;
 
-use flush_wait::FlushWait;
+use host_wait::HostWait;
 use idle::IdleWatch;
 use link::Cx;
 pub(crate) use link::{Link, PeerKey};
@@ -95,7 +96,7 @@ pub struct Qp {
     awaited_event: Option<Event>,
     /// In the error state: the acknowledgment to repeat for a peer that missed it.
     last_ack: Option<Box<Header>>,
-    flush_wait: Option<Box<FlushWait>>,
+    host_wait: Option<Box<HostWait>>,
     idle: IdleWatch,
     messages_before: u32,
 }
@@ -114,7 +115,7 @@ impl Qp {
             attributes,
             awaited_event: None,
             last_ack: None,
-            flush_wait: None,
+            host_wait: None,
             idle: IdleWatch::default(),
             messages_before: 0,
         }
@@ -310,7 +311,7 @@ impl Qp {
             && train.mtu == self.link.mtu
             && train.envelope.traffic_class.ecn() != Ecn::Ce
             && self.state != QpState::Error
-            && self.flush_wait.is_none()
+            && self.host_wait.is_none()
             && self.screen(&incoming.leader()).is_none();
         match &mut self.transport {
             Transport::Selective(rc) if is_usual => {
@@ -342,13 +343,17 @@ impl Qp {
 
     #[inline]
     fn take(&mut self, now: Instant, packet: &Incoming<'_>, peer: &mut Peer, host: &mut impl Host) -> bool {
-        if self.flush_wait.is_some() && self.holds_back(now, packet, peer, host) {
+        if self.host_wait.is_some() && self.holds_back(now, packet, peer, host) {
             return true;
         }
-        let outcome = self.transport.receive(cx!(self, now, peer, host), &mut self.queues, packet);
+        let cx = cx!(self, now, peer, host);
+        let outcome = match paging::request_awaits(cx, packet) && self.state != QpState::Error {
+            true => Ok(Heard::Paging),
+            false => self.transport.receive(cx, &mut self.queues, packet),
+        };
         match outcome {
             Ok(Heard::Refused) => return false,
-            Ok(Heard::Flushing) => self.wait_for_flush(packet),
+            Ok(heard @ (Heard::Flushing | Heard::Paging)) => self.wait_for_host(packet, heard, host.pool()),
             _ => {}
         }
         if self.awaited_event.take_if(|event| *event == Event::Established).is_some() {

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, VecDeque};
 
 use veroce_wire::{Header, Kind, RqMsn, Service};
 
-use super::Cx;
 use super::access::{self, Places, Refusal};
+use super::{Cx, paging};
 use crate::{
     Completed, Completion, DatagramSource, Failure, Host, MAX_MESSAGE, PostError, QpSpec, ReceiveRequest,
     Status, Violation,
@@ -127,9 +127,9 @@ impl ReceiveQueue {
 
     /// Finds where `len` bytes at `offset` of a message go.
     #[inline]
-    pub fn locate(
+    pub fn locate<H: Host>(
         &mut self,
-        host: &mut impl Host,
+        host: &mut H,
         ahead: usize,
         (offset, len): (u64, usize),
         places: &mut Places,
@@ -138,6 +138,14 @@ impl ReceiveQueue {
         let (end, room) = (offset + len as u64, access::total_len(sges).min(MAX_MESSAGE.into()));
         if end > room {
             return Err(Failure::ReceiveTooShort(end, room).into());
+        }
+        let awaits = |host: &mut H, len| {
+            paging::local_awaits(host, H::locate_receive, (sges, (offset as u32, len)), true)
+        };
+        if host.pages_on_demand() && awaits(host, len as u32) {
+            // A message's length is not known before its end, and the buffer may be far longer.
+            awaits(host, (offset as u32).min(paging::READ_AHEAD));
+            return Err(Refusal::Paging);
         }
         let find = |key, address, len| host.locate_receive(key, address, len);
         let found = access::locate_by(find, sges, (offset as u32, len as u32), places);

@@ -7,11 +7,14 @@ use veroce_wire::{Msn, Protocol, Psn, RqMsn, Service};
 
 use super::access::{self, Places};
 use super::request::{Local, Request};
-use super::{Cx, Link};
+use super::{Cx, Link, paging};
 use crate::{
     Access, Completion, Data, Destination, Failure, Host, MAX_MESSAGE, MAX_READS, Operation, PostError,
     QpSpec, SendRequest, Status, Violation,
 };
+
+/// The requests whose pages are asked for together, so that a stream does not stop at each.
+const PAGED_AHEAD: usize = 256;
 
 #[derive(Debug)]
 pub(super) struct SendQueue {
@@ -39,6 +42,8 @@ pub(super) struct SendQueue {
     doomed: Option<(usize, Failure)>,
     /// Whether requests may start.
     pub is_open: bool,
+    /// The next request starts only once the host has brought in its memory.
+    pub awaits_pages: bool,
 }
 
 impl SendQueue {
@@ -59,6 +64,7 @@ impl SendQueue {
             xrc_rq_msns: BTreeMap::new(),
             doomed: None,
             is_open: false,
+            awaits_pages: false,
         }
     }
 
@@ -228,7 +234,7 @@ impl SendQueue {
             }
             _ => next.fence && self.fetching > 0,
         };
-        self.is_open && self.doomed.is_none() && !waits
+        self.is_open && !self.awaits_pages && self.doomed.is_none() && !waits
     }
 
     /// The packets of the requests that are ready to start, counted only as far as `most`.
@@ -256,6 +262,9 @@ impl SendQueue {
     #[inline]
     pub fn start(&mut self, cx: &mut Cx<'_, impl Host>) -> Result<bool, Failure> {
         while self.can_start(cx.link) {
+            if cx.host.pages_on_demand() && self.ask_for_pages(cx.host) {
+                break;
+            }
             let request = &mut self.requests[self.started];
             if let Err(failure) = prepare(cx, request) {
                 self.doom(self.started, failure);
@@ -285,6 +294,22 @@ impl SendQueue {
             return Ok(true);
         }
         Ok(false)
+    }
+
+    /// Returns whether the next request must wait for its memory. If so, that of those behind it is asked for too.
+    #[inline(never)]
+    fn ask_for_pages<H: Host>(&mut self, host: &mut H) -> bool {
+        let mut awaited = self.requests.range(self.started..).take(PAGED_AHEAD).map(|request| {
+            let writes = request.operation.has_result();
+            let access = if writes { Access::LOCAL_WRITE } else { Access::empty() };
+            let locate = |host: &mut H, key, address, len| host.locate(key, address, len, access);
+            paging::local_awaits(host, locate, (request.sges(), (0, request.len)), writes)
+        });
+        self.awaits_pages = awaited.next() == Some(true);
+        if self.awaits_pages {
+            awaited.for_each(drop);
+        }
+        self.awaits_pages
     }
 
     /// More response packets have arrived for the request at `position`.

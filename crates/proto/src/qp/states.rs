@@ -73,12 +73,12 @@ impl Qp {
     /// Gives back what it holds of the window and of the pool.
     pub(crate) fn release(&mut self, peer: &mut Peer, pool: &mut Pool) {
         self.transport.close(peer, pool);
-        self.flush_wait.take().into_iter().for_each(|wait| wait.release(pool));
+        self.host_wait.take().into_iter().for_each(|wait| wait.release(pool));
     }
 
     /// Fails it, if it is in use, without a look at its transport, which may be in any state.
     pub(crate) fn abort(&mut self, now: Instant, failure: Failure, peer: &mut Peer, host: &mut impl Host) {
-        (self.transport, self.flush_wait) = (Transport::Closed, None);
+        (self.transport, self.host_wait) = (Transport::Closed, None);
         if !matches!(self.state, QpState::Reset | QpState::Error) {
             host.notify(Event::Failed(failure));
             self.close(now, None, peer, host);
@@ -136,7 +136,7 @@ impl Qp {
         acks.iter().flatten().for_each(|ack| cx.send(cx.link.envelope.source_port, ack, Payload::NONE));
         self.last_ack = acks[0].map(Box::new);
         self.transport.close(cx.peer, cx.host.pool());
-        self.flush_wait.take().into_iter().for_each(|wait| wait.release(cx.host.pool()));
+        self.host_wait.take().into_iter().for_each(|wait| wait.release(cx.host.pool()));
         self.awaited_event = None;
         self.queues.sends.is_open = false;
         self.queues.sends.flush(cx, requesters);

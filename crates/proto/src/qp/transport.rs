@@ -17,6 +17,8 @@ pub(super) enum Heard {
     Refused,
     /// It has led to a Flush that the host has yet to finish, and that the transport must then be given again.
     Flushing,
+    /// It needs pages that the host is bringing in, and the transport must then be given it again.
+    Paging,
 }
 
 impl Heard {

@@ -89,8 +89,11 @@ impl Unreliable {
             cx.count_accepted(packet.payload);
             return Ok(Heard::Taken);
         };
-        self.assembler = Assembler::Idle;
         match refusal {
+            Refusal::Paging => {
+                self.expected = bth.psn;
+                return Ok(Heard::Paging);
+            }
             Refusal::NotReady | Refusal::Busy | Refusal::Flushing => cx.counters.dropped_no_resource += 1,
             Refusal::Fatal(Failure::RemoteAccess(_) | Failure::ImmediateAccess(_)) => {
                 cx.counters.dropped_key += 1
@@ -103,6 +106,7 @@ impl Unreliable {
             }
             Refusal::Fatal(failure) => return Err(failure),
         }
+        self.assembler = Assembler::Idle;
         Ok(Heard::Taken)
     }
 }

@@ -25,8 +25,8 @@ pub(super) struct Checksum(pub u32, pub Option<u8>);
 pub(super) enum Contents {
     Checksum(Checksum),
     Unmapped,
-    /// The keys do not cover it, which the QP itself will report.
-    Unregistered,
+    /// The keys do not cover it, which the QP itself will report. Or reading it might wait for a page.
+    Unknown,
 }
 
 /// What a QP would now find in these pieces of memory.
@@ -41,8 +41,12 @@ fn read(engine: &Engine, user: &User, pieces: &[Sge], scratch: &mut Vec<u8>) -> 
     for sge in pieces.iter().filter(|sge| sge.len > 0) {
         let Ok(place) = engine.resources.keys.locate(user, sge.lkey, sge.address, sge.len, Access::empty())
         else {
-            return Contents::Unregistered;
+            return Contents::Unknown;
         };
+        let bytes = place.address..place.address + u64::from(place.len);
+        if engine.resources.keys.with_pages(sge.lkey, |pages| pages.are_in(&bytes, false)) == Some(false) {
+            return Contents::Unknown;
+        }
         for offset in (0..place.len as usize).step_by(CHUNK) {
             let chunk = &mut scratch[..CHUNK.min(place.len as usize - offset)];
             // SAFETY: the engine is locked, and its key table has just vouched for the place.

@@ -203,6 +203,6 @@ fn compare(engine: &Engine, key: QpId, (posted, marks): (&mut Posted, &mut Marks
         Contents::Checksum(now) if now.0 == before.0 && posted.is_write => marks.suspect(posted),
         Contents::Checksum(_) => posted.report_change(qp),
         Contents::Unmapped => posted.report(qp, Check::MemoryInUse, "was unmapped", memory::UNMAPPED_HELP),
-        Contents::Unregistered => {}
+        Contents::Unknown => {}
     }
 }

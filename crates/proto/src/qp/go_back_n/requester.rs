@@ -9,7 +9,7 @@ use crate::congestion::{Loss, LossCause};
 use crate::peer::{Load, Packets, PathId, Peer, cost};
 use crate::qp::access::{self, Places};
 use crate::qp::echo::Echo;
-use crate::qp::flush_wait::FLUSHING_ACK_LAG;
+use crate::qp::host_wait::WAITING_ACK_LAG;
 use crate::qp::retry::Retry;
 use crate::qp::send_queue::SendQueue;
 use crate::qp::{Cx, Heard, Link, SHORT_PACKETS};
@@ -216,7 +216,7 @@ impl Requester {
         let outcome = if is_old {
             // Going back makes several duplicates, whether the first answer was late or lost. Those that a slow
             // Flush draws say nothing of the path.
-            if psn + FLUSHING_ACK_LAG != self.unacked || !sends.is_flush_at(self.unacked) {
+            if psn + WAITING_ACK_LAG != self.unacked || !sends.is_flush_at(self.unacked) {
                 cx.peer.rtt.on_duplicate(&cx.link.settings.platform, false);
             }
             self.retry.postpone(cx.now);

@@ -93,6 +93,10 @@ impl Responder {
                     self.nak = None;
                     return Ok(Heard::Flushing);
                 }
+                Err(Refusal::Paging) => {
+                    self.nak = None;
+                    return Ok(Heard::Paging);
+                }
                 Err(Refusal::Busy) => cx.counters.dropped_no_resource += 1,
                 Err(Refusal::Fatal(failure)) if self.responses.is_empty() => return Err(failure),
                 Err(Refusal::Fatal(failure)) => {

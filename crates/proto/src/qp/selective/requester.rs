@@ -8,7 +8,7 @@ use super::window::Window;
 use crate::peer::Peer;
 use crate::qp::access::{self, Places};
 use crate::qp::echo::Echo;
-use crate::qp::flush_wait::FLUSHING_ACK_LAG;
+use crate::qp::host_wait::WAITING_ACK_LAG;
 use crate::qp::request::read_response_opcode;
 use crate::qp::retry::{AckDue, Retry};
 use crate::qp::send_queue::SendQueue;
@@ -133,12 +133,12 @@ impl Requester {
         if self.sender.on_ack(cx, packet) == Heard::Refused {
             return Ok(Heard::Refused);
         }
-        if psn + FLUSHING_ACK_LAG == before && sends.is_flush_at(before) {
+        let is_plain =
+            header.bth.opcode == cx.link.opcode(Opcode::ACK) && header.aeth.syndrome == Syndrome::ACK;
+        if psn + WAITING_ACK_LAG == before && is_plain && self.sender.retry.tries > 0 {
             self.sender.retry.postpone(cx.now);
         }
         // A responder that is busy with other QPs answers a prompt with a plain ACK.
-        let is_plain =
-            header.bth.opcode == cx.link.opcode(Opcode::ACK) && header.aeth.syndrome == Syndrome::ACK;
         if self.sender.scoreboard.unacked() != before || self.response_timer.tries > 0 && is_plain {
             self.response_timer.restart(cx.now);
         }

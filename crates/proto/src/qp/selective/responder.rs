@@ -17,8 +17,10 @@ use crate::qp::answer::Answer;
 use crate::qp::echo::Echo;
 use crate::qp::receive_queue::ReceiveQueue;
 use crate::qp::retry::AckDue;
-use crate::qp::{Cx, Heard, Link, earliest};
-use crate::{Failure, Host, Incoming, IncomingTrain, Instant, MAX_MESSAGE, MAX_READS, Ordering, Pool};
+use crate::qp::{Cx, Heard, Link, earliest, paging};
+use crate::{
+    Access, Failure, Host, Incoming, IncomingTrain, Instant, MAX_MESSAGE, MAX_READS, Ordering, Pool,
+};
 
 /// A requester may have had a whole set of responses whose acknowledgment was lost, and asked for as many again.
 const MAX_RESPONSES: usize = 2 * MAX_READS as usize;
@@ -96,6 +98,9 @@ impl Responder {
         self.sender.revive(cx.now);
         self.requests.hear(cx, echo, packet);
         if let Err(refusal) = self.accept(cx, receives, header, payload) {
+            if matches!(refusal, Refusal::Paging) {
+                return Ok(Heard::Paging);
+            }
             cx.counters.dropped_no_resource += u64::from(!matches!(refusal, Refusal::Fatal(_)));
             if self.refused.is_none_or(|(earliest, ..)| !psn.is_after(earliest)) {
                 self.refused = Some((psn, refusal, header.xrc_srq));
@@ -159,7 +164,9 @@ impl Responder {
                 .locate(cx.host, ahead, (offset(cx.link, first).into(), len as usize), &mut places)
                 .ok()?;
         } else {
-            places.push(access::write(cx, first, Reth { len, ..first.reth }).ok()?);
+            let reth = Reth { len, ..first.reth };
+            (!paging::remote_awaits(cx, reth, Access::REMOTE_WRITE)).then_some(())?;
+            places.push(access::write(cx, first, reth).ok()?);
         }
         access::store_train(cx, incoming, &places)?;
         self.sender.revive(cx.now);
@@ -328,7 +335,7 @@ impl Responder {
                 self.owes_rnr = has_queue && receives.claim(cx.host, 0).is_err();
                 self.refused = None;
             }
-            Refusal::Busy | Refusal::Flushing => {}
+            Refusal::Busy | Refusal::Flushing | Refusal::Paging => {}
         }
         Ok(())
     }

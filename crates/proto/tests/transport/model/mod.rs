@@ -12,7 +12,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use fastrand::Rng;
 use order_checker::OrderChecker;
 use program::Program;
-use scenario::Scenario;
+use scenario::{Scenario, pick};
 use veroce_proto::{Data, Instant, Ordering, ReceiveRequest, SendRequest};
 use veroce_wire::Protocol;
 
@@ -129,6 +129,15 @@ fn veroce_equals_the_sequential_model() {
 #[test]
 fn rocev2_equals_the_sequential_model() {
     check(Protocol::RoceV2, seeds(0..2000), |_, _| {});
+}
+
+#[test]
+fn memory_that_is_paged_in_on_demand_equals_the_sequential_model() {
+    for protocol in [Protocol::Veroce, Protocol::RoceV2] {
+        check(protocol, seeds(0..200), |scenario, rng| {
+            scenario.page_delays = [(); 2].map(|()| Some(us(pick(rng, &[1, 50, 2000, 100_000]))));
+        });
+    }
 }
 
 /// A ring keeps its packets in order, but one that is full loses them, and a move to the wire reorders them.

@@ -30,6 +30,8 @@ pub struct Scenario {
     pub overlaps: bool,
     /// Whether receive requests are posted at their own pace, which makes RNR NAKs.
     pub receives_lag: bool,
+    /// How long each side takes to bring in a page, if they are not all in.
+    pub page_delays: [Option<Duration>; 2],
 }
 
 pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
@@ -106,6 +108,7 @@ impl Scenario {
             requests: if is_long { pick(rng, &[20, 400]) } else { 40 },
             eagerness: pick(rng, &[1, 8, 400]),
             receives_lag: rng.u32(..3) == 0,
+            page_delays: [None; 2],
         }
     }
 
@@ -113,6 +116,7 @@ impl Scenario {
         let mut pair = self.setup.pair();
         (pair.link.faults, pair.link.delay, pair.link.rng) = (self.faults.clone(), self.delay, rng.fork());
         pair.batching = self.batching;
+        [pair.a.host.paging.delay, pair.b.host.paging.delay] = self.page_delays;
         pair
     }
 }

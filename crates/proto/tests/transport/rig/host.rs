@@ -1,6 +1,7 @@
 //! A host whose memory is checked: a QP may touch only what it has located, and every touch is recorded.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::time::Duration;
 
 use veroce_proto::{
     Access, Atomic, Bind, Completion, Driver, Event, Fault, Flushed, Host, Instant, Memory, Outgoing,
@@ -41,6 +42,31 @@ pub enum Flushing {
     Ended(Result<Flushed, Fault>),
 }
 
+/// Memory whose pages must be asked for before they are touched.
+#[derive(Default)]
+pub struct Paging {
+    /// How long they take to come.
+    pub delay: Option<Duration>,
+    pub due: Option<Instant>,
+    /// Each page's number, and whether it is for writing.
+    asked: Vec<(u64, bool)>,
+    present: HashSet<(u64, bool)>,
+}
+
+impl Paging {
+    const PAGE: u64 = 1024;
+
+    pub fn bring_in(&mut self) {
+        self.present.extend(self.asked.drain(..).flat_map(|(page, writes)| [(page, writes), (page, false)]));
+    }
+
+    fn absent(&self, place: Place, writes: bool) -> Vec<(u64, bool)> {
+        let pages = place.address / Self::PAGE..(place.address + u64::from(place.len)).div_ceil(Self::PAGE);
+        let pages = pages.take_while(|_| self.delay.is_some() && place.len > 0).map(|page| (page, writes));
+        pages.filter(|page| !self.present.contains(page)).collect()
+    }
+}
+
 pub struct CheckedHost {
     side: Side,
     pub bytes: Vec<u8>,
@@ -59,6 +85,8 @@ pub struct CheckedHost {
     /// Whether it leaves Flushes for later, and how far the present one has come.
     pub is_slow_to_flush: bool,
     pub flushing: Flushing,
+    pub paging: Paging,
+    now: Instant,
     pool: Pool,
 }
 
@@ -79,12 +107,19 @@ impl CheckedHost {
             flushed: Vec::new(),
             is_slow_to_flush: false,
             flushing: Flushing::No,
+            paging: Paging::default(),
+            now: Instant::ZERO,
             pool: Pool::default(),
         }
     }
 
     /// The key under which `place` was located for one of `rights`, or for anything if there are none.
     fn permit(&self, place: Place, rights: Access) -> u32 {
+        assert_eq!(
+            self.paging.absent(place, !rights.is_empty()),
+            [],
+            "{place:?} was touched before it was in"
+        );
         let covers = |located: &Place| {
             located.address <= place.address
                 && place.address + u64::from(place.len) <= located.address + u64::from(located.len)
@@ -116,7 +151,8 @@ impl CheckedHost {
 
 impl Driver<()> for CheckedHost {
     /// Places are good only during the call that located them.
-    fn select(&mut self, _now: Instant, _id: QpId, _attached: &()) {
+    fn select(&mut self, now: Instant, _id: QpId, _attached: &()) {
+        self.now = now;
         self.located.clear();
         self.selected_srq = None;
     }
@@ -138,6 +174,19 @@ impl Memory for CheckedHost {
         let place = Place { address, len };
         self.located.push((key, place, access));
         Ok(place)
+    }
+
+    fn pages_on_demand(&self) -> bool {
+        self.paging.delay.is_some()
+    }
+
+    fn awaits_pages(&mut self, _key: u32, place: Place, writes: bool) -> bool {
+        let absent = self.paging.absent(place, writes);
+        if !absent.is_empty() {
+            self.paging.due.get_or_insert(self.now + self.paging.delay.unwrap());
+            self.paging.asked.extend(&absent);
+        }
+        !absent.is_empty()
     }
 
     fn store(&mut self, place: Place, bytes: &[u8]) {

@@ -116,10 +116,15 @@ impl Node {
     }
 
     pub fn deadline(&mut self) -> Option<Instant> {
-        self.endpoint.exact_deadline().filter(|_| !self.is_gone)
+        Instant::earliest([self.endpoint.exact_deadline(), self.host.paging.due]).filter(|_| !self.is_gone)
     }
 
     pub fn run_timers(&mut self, now: Instant) {
+        if self.host.paging.due.take_if(|due| *due <= now).is_some() {
+            self.host.paging.bring_in();
+            self.endpoint.on_paged_in(now, self.id, &mut self.host);
+            self.transmit(now);
+        }
         // What has just arrived for one PSN space may bring the other's timeout forward, so it takes two rounds.
         for _ in 0..2 {
             if self.deadline().is_some_and(|due| due <= now) {
