@@ -5,8 +5,10 @@
 use std::backtrace::Backtrace;
 use std::ffi::CStr;
 use std::fmt::Write;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
+use crate::after_unlock;
 use crate::settings::printable;
 
 const MOST_FRAMES: usize = 24;
@@ -16,13 +18,29 @@ const MOST_FRAMES: usize = 24;
 pub struct Site {
     /// The verb.
     pub call: &'static str,
-    stack: Arc<Backtrace>,
+    stack: Arc<OnceLock<Backtrace>>,
 }
 
 impl Site {
     /// The verb that this thread is in.
     pub fn here() -> Self {
-        Self { call: super::CALL.get(), stack: Arc::new(Backtrace::force_capture()) }
+        Self { call: super::CALL.get(), stack: Arc::new(Backtrace::force_capture().into()) }
+    }
+
+    /// The same for a thread that holds a shard's lock. Taking a stack waits while any thread names frames, so it
+    /// is taken as the lock is let go, still within the verb.
+    pub(crate) fn under_lock() -> Self {
+        let site = Self { call: super::CALL.get(), stack: Arc::default() };
+        let stack = Arc::clone(&site.stack);
+        after_unlock::schedule(None, move || _ = stack.set(Backtrace::force_capture()));
+        site
+    }
+
+    /// Another thread may have yet to take it, and may itself be waiting for one of ours.
+    fn await_stack(&self) -> Option<&Backtrace> {
+        const PAUSES: u32 = 2000;
+        let pause = || std::thread::sleep(Duration::from_millis(1));
+        (0..PAUSES).find_map(|_| self.stack.get().ok_or_else(pause).ok())
     }
 
     /// A line for each of the program's frames: its function, and its source line or else its place in its file.
@@ -30,7 +48,7 @@ impl Site {
         let ours = object_at(Self::here as *const () as usize).map(|(_, base)| base);
         let mut frames: Vec<(usize, &str, Option<&str>)> = Vec::new();
         // The standard library shows frames only as text: `7: 0xADDRESS - NAME`, and perhaps `at FILE:LINE`.
-        let text = format!("{:#}", self.stack);
+        let text = self.await_stack().map(|stack| format!("{stack:#}")).unwrap_or_default();
         for line in text.lines().map(str::trim) {
             let frame = line.split_once("0x").and_then(|(_, rest)| rest.split_once(" - "));
             match (line.strip_prefix("at "), frames.last_mut(), frame) {

@@ -110,7 +110,7 @@ impl Checker {
                 queue.depth,
                 load.awaited
             );
-            report_under_lock(Check::CqSize, text, ("the last was posted by", &Site::here()), HELP);
+            report_under_lock(Check::CqSize, text, ("the last was posted by", &Site::under_lock()), HELP);
         }
     }
 

@@ -108,7 +108,7 @@ impl Checker {
                 "QP {}: the region with lkey {lkey:#x} is deregistered while its {what} request with wr_id {id} is outstanding",
                 qp.qpn()
             );
-            watch.deferred.get_or_insert_with(|| Box::new((text, Site::here())));
+            watch.deferred.get_or_insert_with(|| Box::new((text, Site::under_lock())));
             if send.is_some() || !may_free_first(qp) {
                 return report_deferred(watch);
             }

@@ -80,7 +80,7 @@ impl Engine {
 
 impl Checker {
     pub(super) fn on_create(&mut self, engine: &Engine, key: QpId) {
-        let made = Arc::new(Site::here());
+        let made = Arc::new(Site::under_lock());
         let watch = Watch {
             made,
             connected: None,
@@ -99,7 +99,7 @@ impl Checker {
         let (qp, Some(watch)) = (engine.endpoint.qp(key), self.qps.get_mut(&key)) else { return };
         match (was, qp.state()) {
             (QpState::Init, QpState::ReadyToReceive) => {
-                watch.connected = Some(Arc::new(Site::here()));
+                watch.connected = Some(Arc::new(Site::under_lock()));
                 watch.totals_before = (qp.counters().packets_received, qp.counters().requests_completed);
                 self.judge_cqs(engine, key);
             }

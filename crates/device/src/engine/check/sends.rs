@@ -101,14 +101,14 @@ impl Checker {
             );
             let help =
                 "set IBV_SEND_SIGNALED on at least one request in every max_send_wr, and poll its completion";
-            report_under_lock(Check::Unsignaled, text, ("the last was posted by", &Site::here()), help);
+            report_under_lock(Check::Unsignaled, text, ("the last was posted by", &Site::under_lock()), help);
         } else if sends.unsignaled > most {
             // It has been reported, and nothing would ever take these off the list.
             return;
         }
         let is_own_site = sends.last_site.is_none() || self.budget.allows_backtrace(&engine.clock);
         sends.last_site.take_if(|_| is_own_site);
-        let site = Arc::clone(sends.last_site.get_or_insert_with(|| Arc::new(Site::here())));
+        let site = Arc::clone(sends.last_site.get_or_insert_with(|| Arc::new(Site::under_lock())));
         let fetches = request.operation.has_result();
         // A fenced request may be waiting for a Read to fill its buffer.
         let is_watched = !pieces.is_empty()
