@@ -99,7 +99,17 @@ impl<'a> Progress<'a> {
             let now = engine.clock.now();
             if now >= self.next_chores || self.has_chores() || engine.resources.network.group.must_listen(now)
             {
-                if engine.housekeep() || self.descriptors.len() == 1 {
+                let question = engine.housekeep();
+                if question.is_some() || self.descriptors.len() == 1 {
+                    if let Some(ask) = question {
+                        drop(engine);
+                        let host = ask();
+                        engine = self.shared.lock()?;
+                        if engine.state().watch == Watch::Ended {
+                            return Ok(());
+                        }
+                        engine.follow_interface(host);
+                    }
                     self.descriptors.truncate(1);
                     self.descriptors.extend(engine.resources.network.descriptors().into_iter().map(interest));
                 }

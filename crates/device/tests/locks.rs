@@ -1,10 +1,11 @@
-//! Nothing waits under a shard's lock. This program has its own `msync`, `write` and sleeps, so that a test can stop
-//! the device inside one and see that the lock is free. Each test has an address, and so a device, of its own.
+//! Nothing waits under a shard's lock. This program has its own `msync`, `write`, sleeps and more, so that a test
+//! can stop the device inside one and see that the lock is free. Each test has an address, and so a device, of its own.
 
 #![allow(unsafe_code, reason = "it stands in for functions of libc, and looks at page tables")]
 
 use std::cell::Cell;
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::sync::{Condvar, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
@@ -22,7 +23,17 @@ const SHARED_MEMORY: &str = "auto";
 static TRAPS: Mutex<Vec<(&str, bool)>> = Mutex::new(Vec::new());
 static TRAPS_CHANGED: Condvar = Condvar::new();
 
-thread_local!(static IS_CLOSING: Cell<bool> = const { Cell::new(false) });
+/// The netlink socket that is to announce a change.
+static ANNOUNCER: AtomicI32 = AtomicI32::new(-1);
+
+thread_local! {
+    static IS_CLOSING: Cell<bool> = const { Cell::new(false) };
+    /// The calls of this thread's that many others make too can be stopped.
+    static IS_WATCHED: Cell<bool> = const { Cell::new(false) };
+    /// The first netlink socket that this thread bound, and the one with which it last joined a multicast group.
+    static NETLINK: Cell<Option<c_int>> = const { Cell::new(None) };
+    static MEMBER: Cell<Option<c_int>> = const { Cell::new(None) };
+}
 
 /// Stops calls until it is dropped.
 struct Trap(&'static str);
@@ -111,6 +122,65 @@ unsafe extern "C" fn nanosleep(time: *const libc::timespec, left: *mut libc::tim
     // SAFETY: the arguments are the caller's.
     if unsafe { clock_nanosleep(libc::CLOCK_MONOTONIC, 0, time, left) } == 0 { 0 } else { -1 }
 }
+
+/// Defines a function that first runs `$before`, which may return, and then the system's own.
+macro_rules! interpose {
+    ($name:ident($($argument:ident: $kind:ty),*) -> $result:ty $before:block) => {
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: $kind),*) -> $result {
+            $before
+            let name = CStr::from_bytes_with_nul(concat!(stringify!($name), "\0").as_bytes()).unwrap();
+            // SAFETY: the next function of this name has this type, and the arguments are the caller's.
+            unsafe {
+                let next = libc::dlsym(libc::RTLD_NEXT, name.as_ptr());
+                std::mem::transmute::<*mut c_void, unsafe extern "C" fn($($kind),*) -> $result>(next)($($argument),*)
+            }
+        }
+    };
+}
+
+interpose!(_Unwind_Backtrace(visit: *mut c_void, state: *mut c_void) -> c_int {
+    if IS_WATCHED.get() {
+        pass("a backtrace");
+    }
+});
+
+interpose!(getifaddrs(list: *mut c_void) -> c_int {
+    if IS_WATCHED.get() {
+        pass("getifaddrs");
+    }
+});
+
+interpose!(bind(fd: c_int, address: &libc::sa_family_t, len: u32) -> c_int {
+    NETLINK.set(NETLINK.get().or((c_int::from(*address) == libc::AF_NETLINK).then_some(fd)));
+});
+
+interpose!(recv(fd: c_int, start: *mut c_void, len: usize, flags: c_int) -> isize {
+    if ANNOUNCER.compare_exchange(fd, -1, Relaxed, Relaxed).is_ok() {
+        IS_WATCHED.set(true);
+        return 1;
+    }
+});
+
+interpose!(setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: u32) -> c_int {
+    if level == libc::SOL_IP && [libc::IP_ADD_MEMBERSHIP, libc::MCAST_JOIN_GROUP].contains(&name) {
+        MEMBER.set(Some(fd));
+        pass("joining a group");
+    }
+});
+
+interpose!(close(fd: c_int) -> c_int {
+    if MEMBER.get() == Some(fd) {
+        MEMBER.set(None);
+        pass("leaving a group");
+    }
+});
+
+interpose!(send(fd: c_int, start: *const u8, len: usize, flags: c_int) -> isize {
+    // SAFETY: the descriptor is the caller's, and is not closed here.
+    let socket = std::mem::ManuallyDrop::new(unsafe { <std::net::UdpSocket as std::os::fd::FromRawFd>::from_raw_fd(fd) });
+    socket.peer_addr().into_iter().for_each(|peer| pass(&format!("a probe of {peer}")));
+});
 
 /// Two connected ends, in one shard.
 fn ends(host: u8, changes: &[(&str, &str)]) -> (End, End) {
@@ -215,6 +285,65 @@ fn a_device_that_lingers_as_it_closes_holds_no_lock() {
             assert!(control::Endpoint::own().unwrap().iter().any(is_ours));
         });
     });
+}
+
+#[test]
+fn a_backtrace_is_taken_under_no_lock() {
+    let (a, b) = ends(9, &[("check", "no-receive")]);
+    let trap = Trap::set("a backtrace");
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            IS_WATCHED.set(true);
+            post(&a, Operation::Write(b.memory.remote(0)), &[]);
+        });
+        trap.while_sprung(|| assert_eq!(b.qp.state(), QpState::ReadyToSend));
+    });
+}
+
+#[test]
+fn a_changed_interface_is_asked_after_under_no_lock() {
+    let (a, b) = ends(10, &[]);
+    let write = || assert_eq!(a.run(Operation::Write(b.memory.remote(0)), &[]), Status::Success);
+    let trap = Trap::set("getifaddrs");
+    ANNOUNCER.store(NETLINK.get().unwrap(), Relaxed);
+    thread::scope(|scope| {
+        // An idle device does no chores.
+        scope.spawn(|| {
+            while ANNOUNCER.load(Relaxed) >= 0 {
+                assert_eq!(b.run(Operation::Write(a.memory.remote(0)), &[]), Status::Success);
+            }
+        });
+        trap.while_sprung(write);
+    });
+}
+
+#[test]
+fn a_multicast_group_is_joined_and_left_under_no_lock() {
+    let (a, b) = ends(11, &[]);
+    let member = a.qp.domain().queue_pair(&QpSpec::new(Service::Ud), &a.cq, &a.cq).unwrap();
+    let (traps, group) = (["joining a group", "leaving a group"].map(Trap::set), [239, 0, 10, 11].into());
+    thread::scope(|scope| {
+        scope.spawn(|| member.attach(group).and_then(|()| member.detach(group)).unwrap());
+        for trap in traps {
+            trap.while_sprung(|| {
+                assert_eq!(a.run(Operation::Write(b.memory.remote(0)), &[]), Status::Success)
+            });
+        }
+    });
+}
+
+#[test]
+fn a_silent_peer_is_probed_under_no_lock() {
+    let (a, b) = ends(12, &[]);
+    let (domain, qp) =
+        (a.qp.domain(), a.qp.domain().queue_pair(&QpSpec::new(Service::Rc), &b.cq, &b.cq).unwrap());
+    let route = Route::new(domain.device().address(), [127, 0, 10, 200].into());
+    let mut peering = Peering::new(route, qp.qpn(), domain.device().active_mtu());
+    peering.timeout = 1;
+    qp.connect_with(&peering, Protocol::Veroce).unwrap();
+    let trap = Trap::set("a probe of 127.0.10.200:");
+    qp.post_send(&SendRequest::new(0, Operation::Send, &[])).unwrap();
+    trap.while_sprung(|| assert_eq!(a.run(Operation::Write(b.memory.remote(0)), &[]), Status::Success));
 }
 
 #[test]

@@ -8,7 +8,8 @@ use veroce_proto::{
 };
 use veroce_wire::{Qpn, Service};
 
-use crate::engine::{Attachments, DomainId, ReceiveQueue, User};
+use crate::engine::{Attachments, DomainId, ReceiveQueue, User, is_unroutable_loopback};
+use crate::net::Membership;
 use crate::shards::Affinity;
 use crate::shared::{Guard, Shared};
 use crate::{CompletionQueue, Error, EventKind, ProtectionDomain, SharedReceiveQueue, limits};
@@ -168,7 +169,8 @@ impl QueuePair {
         if changes.route.is_some() {
             self.domain.device().lock()?.add_agreed_protocol(&mut changes);
         }
-        self.lock()?.modify_qp(self.key, &changes)?;
+        let is_unroutable = changes.route.map(|it| is_unroutable_loopback(it.source, it.destination));
+        self.lock()?.modify_qp(self.key, &changes, is_unroutable)?;
         let is_reset = changes.state == Some(QpState::Reset);
         let mut elsewhere = self.cqs.iter().filter(|cq| is_reset && cq.home() != Some(self.shard.index));
         elsewhere.try_for_each(|cq| cq.forget(self.qpn))
@@ -221,7 +223,16 @@ impl QueuePair {
 
     /// Has a UD QP also receive what is sent to an IP multicast group, at [`Qpn::MULTICAST`].
     pub fn attach(&self, group: std::net::IpAddr) -> Result<(), Error> {
-        self.lock()?.attach(self.key, group.to_canonical())
+        let (group, mut membership) = (group.to_canonical(), None);
+        loop {
+            let mut engine = self.lock()?;
+            if engine.attach(self.key, group, &mut membership)? {
+                return Ok(());
+            }
+            let (link, receive_buffer) = (engine.interface.index(), engine.settings.receive_buffer);
+            drop(engine);
+            membership = Some(Membership::open(group, link, receive_buffer)?);
+        }
     }
 
     /// Undoes [`attach`](Self::attach).

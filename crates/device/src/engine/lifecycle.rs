@@ -11,7 +11,6 @@ use super::host::Attachments;
 use super::ipv4_id::IdTrust;
 use super::qps::QpEntry;
 use super::queues::Reporter;
-use super::silence::is_unroutable_loopback;
 use crate::net::Diagnosis;
 use crate::{Error, EventKind, limits};
 
@@ -40,7 +39,13 @@ impl Engine {
         Ok((key, qpn))
     }
 
-    pub(crate) fn modify_qp(&mut self, key: QpId, changes: &QpAttributes) -> Result<(), Error> {
+    /// `is_unroutable` says of a new route whether it leads from loopback to another host.
+    pub(crate) fn modify_qp(
+        &mut self,
+        key: QpId,
+        changes: &QpAttributes,
+        is_unroutable: Option<bool>,
+    ) -> Result<(), Error> {
         let mut changes = *changes;
         if matches!(changes.state, Some(QpState::Reset | QpState::Error)) {
             self.check(|checker, engine| checker.before_end(engine, key));
@@ -93,10 +98,11 @@ impl Engine {
         }
         self.check(|checker, engine| checker.on_modify(engine, key, was));
         // Said now, since a QP that only answers would never time out.
-        if let Some(route) = changes.route.filter(|it| is_unroutable_loopback(it.source, it.destination)) {
+        if let Some(route) = changes.route.filter(|_| is_unroutable == Some(true)) {
             self.explain_path(route.destination, Diagnosis::SourceIsLoopback);
         }
         let (qp, entry) = self.endpoint.attached_mut(key);
+        entry.is_unroutable = is_unroutable.unwrap_or(entry.is_unroutable);
         if qp.state() == QpState::Reset {
             (entry.failure, entry.ids, entry.icrc_failures) = (None, IdTrust::default(), 0);
             // As on cards: a program that reuses the QP must not meet the flushes of its former life.

@@ -48,12 +48,13 @@ use regions::Retired;
 use shards::{Explained, Kin};
 use shared_memory::SocketWatch;
 use silence::Waiter;
+pub(crate) use silence::is_unroutable_loopback;
 use veroce_proto::{Counters, Defer, Endpoint, Instant, Mtu, QpId, Settings};
 use veroce_wire::{Psn, icrc};
 
 use crate::cm::Agent;
 use crate::mailbox::Mailbox;
-use crate::net::{Inbox, Network, Target, Tenant};
+use crate::net::{HostState, Inbox, Network, Target, Tenant};
 use crate::{Error, Event, EventKind, Interface};
 
 /// No more packets than this make a message that a program might answer at once. More are a stream.
@@ -241,10 +242,15 @@ impl Engine {
         ])
     }
 
-    /// Follows the interface, and does the network's chores. Returns whether its descriptors may have changed.
-    pub fn housekeep(&mut self) -> bool {
+    /// Does the network's chores. Any question that it gives is to be asked under no lock, for `follow_interface`.
+    pub fn housekeep(&mut self) -> Option<impl FnOnce() -> HostState + use<>> {
         self.reap_regions();
-        let Some(interface) = self.resources.network.housekeep(self.clock.now()) else { return false };
+        self.resources.network.housekeep(self.clock.now())
+    }
+
+    /// The network's descriptors may change.
+    pub fn follow_interface(&mut self, host: HostState) {
+        let interface = self.resources.network.follow(host);
         let before = std::mem::replace(&mut self.interface, interface);
         let port = match (before.is_up(), self.interface.is_up()) {
             (false, true) => Some(EventKind::PortUp),
@@ -259,11 +265,13 @@ impl Engine {
         let gids = (before.addresses() != self.interface.addresses()).then_some(EventKind::AddressesChanged);
         let removal =
             (before.is_present() && !self.interface.is_present()).then_some(EventKind::DeviceRemoved);
+        if gids.is_some() {
+            self.in_later_shards(|engine| engine.kin.first_addresses = self.interface.addresses().to_vec());
+        }
         crate::process::announce_interface_change();
         for events in self.handles.iter().filter_map(Weak::upgrade) {
             let reporter = Reporter { events, tag: 0 };
             port.into_iter().chain(gids).chain(removal).for_each(|kind| reporter.report(kind));
         }
-        true
     }
 }

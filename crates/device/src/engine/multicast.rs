@@ -6,6 +6,7 @@ use veroce_proto::{Datapath, Incoming, Instant, QpId};
 use veroce_wire::{Protocol, Service};
 
 use super::Engine;
+use crate::net::Membership;
 use crate::{Error, NetError, limits};
 
 impl Engine {
@@ -21,20 +22,27 @@ impl Engine {
         Err(Error::invalid("multicast needs the UDP datapath, which RoCEv1 cannot use"))
     }
 
-    pub(crate) fn attach(&mut self, key: QpId, group: IpAddr) -> Result<(), Error> {
+    /// Returns false, and does nothing, if the group is new and must be given a membership.
+    pub(crate) fn attach(
+        &mut self,
+        key: QpId,
+        group: IpAddr,
+        membership: &mut Option<Membership>,
+    ) -> Result<bool, Error> {
         self.check_multicast()?;
         if self.endpoint.qp(key).spec().service != Service::Ud || !group.is_multicast() {
             return Err(Error::invalid("only a UD QP can be attached, and only to an IP multicast address"));
         }
         if !self.groups.contains_key(&group) {
             limits::make_room("multicast groups", self.groups.len(), limits::MAX_GROUPS)?;
-            self.resources.network.join(group)?;
+            let Some(membership) = membership.take() else { return Ok(false) };
+            self.resources.network.join(membership)?;
         }
         let members = self.groups.entry(group).or_default();
         if !members.contains(&key) {
             members.push(key);
         }
-        Ok(())
+        Ok(true)
     }
 
     pub(crate) fn detach(&mut self, key: QpId, group: IpAddr) -> Result<(), Error> {

@@ -26,6 +26,8 @@ pub(crate) struct QpEntry {
     pub icrc_failures: u32,
     /// Why it entered the error state, with the remedy.
     pub failure: Option<String>,
+    /// Its route leads from loopback to another host.
+    pub is_unroutable: bool,
     pub posting: Posting,
     /// The slot of the process whose ring may reach it.
     pub peer_slot: Option<u8>,
@@ -43,6 +45,7 @@ impl QpEntry {
             ids: IdTrust::default(),
             icrc_failures: 0,
             failure: None,
+            is_unroutable: false,
             posting: Posting::default(),
             peer_slot: None,
             wire_settings: None,

@@ -27,6 +27,7 @@ pub(crate) struct Kin {
     pub later: Vec<Arc<Shared>>,
     /// In the others.
     pub first: Weak<Shared>,
+    pub first_addresses: Vec<IpAddr>,
     /// The QPs of all of them.
     pub qps: Arc<AtomicUsize>,
     /// The process may be exiting from a signal handler that interrupted the holder of another shard's lock.
@@ -88,6 +89,7 @@ impl Engine {
     pub(crate) fn adopt_shard(&mut self, shard: &Arc<Shared>) -> Result<(), Error> {
         let mut engine = shard.lock()?;
         engine.resources.keys = self.resources.keys.copy_for(engine.kin.index, |key| !self.retired.has(key));
+        engine.kin.first_addresses = self.interface.addresses().to_vec();
         let is_rule = |name: &str| Key::named(name).is_ok_and(|key| key.name == "fail");
         let changes: Vec<_> = self.overrides.iter().filter(|(name, _)| !is_rule(name)).cloned().collect();
         engine.configure(None, &changes)?;
@@ -172,11 +174,9 @@ impl Engine {
         }
     }
 
-    /// Whether a later shard may send from an address. It hears of a new one by itself, perhaps after the program has.
+    /// Whether it may send from an address. A later shard hears of a new one by itself, perhaps after the program has.
     pub(super) fn has_address(&self, address: IpAddr) -> bool {
-        self.interface.addresses().contains(&address)
-            || self.kin.index > 0
-                && self.interface.refreshed().is_ok_and(|now| now.addresses().contains(&address))
+        self.interface.addresses().contains(&address) || self.kin.first_addresses.contains(&address)
     }
 
     /// What a peer sent before it disconnected must arrive before that does, on every shard.

@@ -39,8 +39,7 @@ impl Engine {
             self.waiters.entry(target).or_default().insert(Waiter::Qp(key, qp.qpn()));
             self.resources.network.inquirer.ask(self.clock.now(), target, mtu.bytes() as usize, patience);
         }
-        // This sends the probes whose ICMP answers are read later.
-        self.ask_network(key);
+        self.resources.network.probe(self.clock.now(), qp.envelope());
     }
 
     pub(super) fn on_silent_handshake(
@@ -132,7 +131,7 @@ impl Engine {
         let is_localhost =
             destination == std::net::Ipv4Addr::LOCALHOST || destination == std::net::Ipv6Addr::LOCALHOST;
         match (self.ask_network(key), told) {
-            _ if is_unroutable_loopback(source, destination) => Some(Diagnosis::SourceIsLoopback),
+            _ if self.endpoint.attached(key).is_unroutable => Some(Diagnosis::SourceIsLoopback),
             (seen @ Some(Diagnosis::MtuTooBig { .. } | Diagnosis::OtherProtocol | Diagnosis::Keys(_)), _) => {
                 seen
             }
@@ -151,8 +150,8 @@ impl Engine {
     }
 }
 
-/// Whether a route leads from loopback to another host.
-pub(super) fn is_unroutable_loopback(source: IpAddr, destination: IpAddr) -> bool {
+/// Whether a route leads from loopback to another host. It may ask the kernel.
+pub(crate) fn is_unroutable_loopback(source: IpAddr, destination: IpAddr) -> bool {
     let is_local =
         || crate::cm::source_for((destination, 0).into()).is_ok_and(|from| from.ip() == destination);
     source.is_loopback() && !destination.is_loopback() && !is_local()

@@ -43,7 +43,7 @@ impl Engine {
         let holders: Vec<QpId> =
             self.endpoint.qps().filter(|(_, qp)| qp.holds_receives_of(number)).map(|(key, _)| key).collect();
         for key in holders {
-            _ = self.modify_qp(key, &QpAttributes::to(QpState::Error));
+            _ = self.modify_qp(key, &QpAttributes::to(QpState::Error), None);
             let (qp, entry) = self.endpoint.attached_mut(key);
             entry.failure = Some(format!(
                 "QP {} was receiving into XRC SRQ {number:#08x} when that was destroyed\nhelp: stop the senders first",

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::os::fd::AsRawFd;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -12,6 +13,7 @@ use veroce_wire::{Envelope, Header, Opcode, Protocol, Psn, Qpn, ROCEV2_PORT, VER
 
 use super::udp::Egress;
 use super::{Descriptor, socket};
+use crate::after_unlock;
 
 pub(crate) const NAT_HELP: &str = "the ICRC covers addresses and ports, so RoCE cannot cross NAT; use addresses that reach each other directly";
 
@@ -134,12 +136,32 @@ impl fmt::Display for Diagnosis {
 /// A packet from a connected socket, which hears what the network says about it.
 struct Probe {
     about: (IpAddr, IpAddr, Protocol),
-    socket: io::Result<Descriptor>,
-    errno: Option<i32>,
     sent: Instant,
+    /// What was known as it was sent, which is once the shard's lock has been let go.
+    first: Arc<OnceLock<Outcome>>,
+    latest: Option<Outcome>,
+    /// Only the latest probes keep theirs.
+    socket: Option<Arc<OnceLock<Descriptor>>>,
 }
 
-/// The latest probes.
+#[derive(Clone, Copy, Default)]
+struct Outcome {
+    errno: Option<i32>,
+    /// The route's MTU, as routers have corrected it.
+    path_mtu: Option<u32>,
+}
+
+impl Outcome {
+    /// Reading an error clears it.
+    fn read(socket: &Descriptor, is_ipv4: bool) -> Self {
+        let get = |(level, name)| socket::get(socket, level, name).ok().map(|[value]| value);
+        let errno = get((libc::SOL_SOCKET, libc::SO_ERROR)).filter(|errno| *errno != 0);
+        let mtu = if is_ipv4 { (libc::SOL_IP, libc::IP_MTU) } else { (libc::SOL_IPV6, libc::IPV6_MTU) };
+        Self { errno: errno.map(|errno| errno as i32), path_mtu: get(mtu) }
+    }
+}
+
+/// The latest probes, the newest first.
 pub(super) struct Probes {
     latest: VecDeque<Probe>,
     /// With a key they send nothing, and so learn only the route and its MTU.
@@ -147,67 +169,87 @@ pub(super) struct Probes {
 }
 
 impl Probes {
-    const MOST: usize = 8;
+    const MOST: usize = 1024;
+    const MOST_SOCKETS: usize = 8;
     const LIFE: Duration = Duration::from_secs(60);
 
     pub fn new(is_silent: bool) -> Self {
         Self { latest: VecDeque::new(), is_silent }
     }
 
-    /// Starts to probe the destination, or reads the answer. `heard` is what ordinary traffic has drawn.
+    /// Probes the destination, unless that has been done lately.
+    pub fn start(&mut self, now: Instant, envelope: &Envelope, link: u32) {
+        self.latest.retain(|probe| now < probe.sent + Self::LIFE);
+        // RoCEv2's goes first: if the host has only one ICMP message to spare, a silent port is no clue.
+        for protocol in [Protocol::RoceV2, envelope.protocol] {
+            if self.find(envelope, protocol).is_none() {
+                self.latest.truncate(Self::MOST - 1);
+                self.latest.push_front(Probe::start(
+                    now,
+                    Envelope { protocol, ..*envelope },
+                    link,
+                    self.is_silent,
+                ));
+                self.latest.get_mut(Self::MOST_SOCKETS).into_iter().for_each(|probe| probe.socket = None);
+            }
+        }
+    }
+
+    /// Reads the answers so far. `heard` is what ordinary traffic has drawn.
     pub fn diagnose(
         &mut self,
-        now: Instant,
         envelope: &Envelope,
         packet_len: usize,
-        link: u32,
         heard: Option<Diagnosis>,
     ) -> Option<Diagnosis> {
-        self.latest.retain(|probe| now < probe.sent + Self::LIFE);
-        // Of the two, this goes first: if the host has only one ICMP message to spare, a silent port is no clue.
-        let rocev2 = Envelope { protocol: Protocol::RoceV2, ..*envelope };
-        let rocev2_is_open = self.probe(now, &rocev2, link).errno.is_none();
-        let probe = self.probe(now, envelope, link);
+        let [rocev2, ours] = [Protocol::RoceV2, envelope.protocol]
+            .map(|protocol| self.find(envelope, protocol).and_then(Probe::outcome).unwrap_or_default());
         let port = envelope.protocol.udp_port()?;
-        let answer = probe.errno.and_then(|errno| Diagnosis::from_icmp(errno, port));
-        if let Some(path_mtu) = probe.path_mtu()
+        if let Some(path_mtu) = ours.path_mtu
             && envelope.encoded_len() + packet_len > path_mtu as usize
         {
             return Some(Diagnosis::MtuTooBig { path_mtu });
         }
-        match answer {
-            Some(Diagnosis::NoListener { port: VEROCE_PORT }) if rocev2_is_open => {
+        match ours.errno.and_then(|errno| Diagnosis::from_icmp(errno, port)) {
+            Some(Diagnosis::NoListener { port: VEROCE_PORT }) if rocev2.errno.is_none() => {
                 Some(Diagnosis::OtherProtocol)
             }
-            _ => answer.or(heard),
+            answer => answer.or(heard),
         }
     }
 
-    fn probe(&mut self, now: Instant, envelope: &Envelope, link: u32) -> &Probe {
-        let about = (envelope.source, envelope.destination, envelope.protocol);
-        let index = self.latest.iter().position(|probe| probe.about == about).unwrap_or_else(|| {
-            self.latest.truncate(Self::MOST - 1);
-            self.latest.push_front(Probe {
-                about,
-                socket: Probe::send(envelope, link, self.is_silent),
-                errno: None,
-                sent: now,
-            });
-            0
-        });
-        let probe = &mut self.latest[index];
-        probe.errno = probe.errno.or_else(|| match &probe.socket {
-            Ok(socket) => match socket::get(socket, libc::SOL_SOCKET, libc::SO_ERROR) {
-                Ok([errno]) if errno != 0 => Some(errno as i32),
-                _ => None,
-            },
-            Err(error) => error.raw_os_error(),
-        });
-        probe
+    fn find(&mut self, envelope: &Envelope, protocol: Protocol) -> Option<&mut Probe> {
+        self.latest.iter_mut().find(|probe| probe.about == (envelope.source, envelope.destination, protocol))
     }
 }
 
 impl Probe {
+    fn start(now: Instant, envelope: Envelope, link: u32, is_silent: bool) -> Self {
+        let (first, kept) = (Arc::new(OnceLock::new()), Arc::new(OnceLock::new()));
+        let about = (envelope.source, envelope.destination, envelope.protocol);
+        let probe = Self {
+            about,
+            sent: now,
+            first: Arc::clone(&first),
+            latest: None,
+            socket: Some(Arc::clone(&kept)),
+        };
+        after_unlock::schedule(None, move || {
+            _ = first.set(match Self::send(&envelope, link, is_silent) {
+                Ok(socket) => Outcome::read(kept.get_or_init(|| socket), envelope.is_ipv4()),
+                Err(error) => Outcome { errno: error.raw_os_error(), path_mtu: None },
+            });
+        });
+        probe
+    }
+
+    fn outcome(&mut self) -> Option<Outcome> {
+        let known = self.latest.or(self.first.get().copied())?;
+        let socket = self.socket.as_ref().and_then(|socket| socket.get());
+        let fresh = socket.map_or(known, |socket| Outcome::read(socket, self.about.1.is_ipv4()));
+        Some(*self.latest.insert(Outcome { errno: known.errno.or(fresh.errno), ..fresh }))
+    }
+
     /// Sends an empty Send to QP 0, which RoCE does not have, so that any peer drops it.
     fn send(envelope: &Envelope, link: u32, is_silent: bool) -> io::Result<Descriptor> {
         let socket = socket::open_udp(envelope.source)?;
@@ -225,15 +267,5 @@ impl Probe {
         veroce_wire::icrc::seal(&Envelope { source_port, ..*envelope }, 0, &mut packet);
         send(socket.as_raw_fd(), &packet, MsgFlags::empty())?;
         Ok(socket)
-    }
-
-    /// The route's MTU, as routers have corrected it.
-    fn path_mtu(&self) -> Option<u32> {
-        let socket = self.socket.as_ref().ok()?;
-        let [mtu] = match self.about.1 {
-            IpAddr::V4(_) => socket::get(socket, libc::SOL_IP, libc::IP_MTU).ok()?,
-            IpAddr::V6(_) => socket::get(socket, libc::SOL_IPV6, libc::IPV6_MTU).ok()?,
-        };
-        Some(mtu)
     }
 }

@@ -53,15 +53,24 @@ pub(crate) use self::inquirer::{News, Target};
 pub(crate) use self::inquiry::{Statement, Subject};
 pub use self::interface::Interface;
 use self::interface::Watch;
+pub(crate) use self::multicast::Membership;
 use self::multicast::Memberships;
 use self::output::Output;
 use self::pcap::{Direction, Recorder};
+use self::ports::UdpPorts;
 pub(crate) use self::ports::port_is_bound;
 use self::sealing::Sealing;
 use self::share::Group;
 pub(crate) use self::share::{PortClaim, Sharing, Tenant, open_loop};
 use self::shm::Rings;
 pub(crate) use self::shm::{Corrupt, Inbound, Record, RingId, Station};
+
+/// What the kernel has said of the host.
+pub(crate) struct HostState {
+    interface: Interface,
+    /// They take long to read, and so are empty until listening on an address has failed.
+    ports: UdpPorts,
+}
 
 /// One process's use of one interface.
 pub(crate) struct Network {
@@ -91,8 +100,7 @@ impl Network {
         let (mut group, datapath) = join_and_listen(interface, settings, tenant)?;
         group.has_key = key_file.is_some();
         let mut input = Input::default();
-        let memberships =
-            Memberships::new(settings.receive_buffer).map_err(NetError::cannot("wait for multicast"))?;
+        let memberships = Memberships::new().map_err(NetError::cannot("wait for multicast"))?;
         input.watch(&group, &memberships, &*datapath);
         let sealing = Sealing::new(key_file, group.slot(), settings.quiet)?;
         let mut output = Output::new(datapath, recorder, sealing, group.slot());
@@ -243,21 +251,29 @@ impl Network {
         true
     }
 
-    /// What to wait on. The list changes when [`housekeep`](Self::housekeep) returns something.
+    /// What to wait on. The list changes in [`follow`](Self::follow).
     ///
     /// The last is read by `housekeep`, the one before it by the rings, and the others by a thorough [`receive`](Self::receive).
     pub fn descriptors(&self) -> Vec<RawFd> {
         self.input.descriptors().chain([self.rings.descriptor(), self.watch.descriptor()]).collect()
     }
 
-    /// Returns the interface's state if that or our sockets may have changed. Otherwise it costs one system call.
-    pub fn housekeep(&mut self, now: Instant) -> Option<Interface> {
+    /// Costs one system call. If the interface or our sockets may have to change, it gives the question to put to the
+    /// kernel, which may keep it waiting, and the answer is for [`follow`](Self::follow).
+    pub fn housekeep(&mut self, now: Instant) -> Option<impl FnOnce() -> HostState + use<>> {
         self.follow_key_file(now);
         self.rings.trim();
-        if !self.watch.take_change() && !self.group.must_listen(now) {
-            return None;
-        }
-        let found = self.interface.refreshed().unwrap_or_else(|_| self.interface.clone());
+        let is_retry = self.group.must_listen(now);
+        let known = (self.watch.take_change() || is_retry).then(|| self.interface.clone())?;
+        Some(move || HostState {
+            interface: known.refreshed().unwrap_or(known),
+            ports: if is_retry { UdpPorts::read() } else { UdpPorts::default() },
+        })
+    }
+
+    /// Returns the interface with the addresses that work.
+    pub fn follow(&mut self, HostState { interface: found, ports }: HostState) -> Interface {
+        self.group.udp_ports = ports;
         _ = self.output.datapath.listen(&found, &mut self.group);
         // Every listed GID must work, so a new address waits until we receive on it.
         let works = |address: &IpAddr| {
@@ -272,14 +288,12 @@ impl Network {
             self.rings.listen(&usable);
         }
         self.input.watch(&self.group, &self.memberships, &*self.output.datapath);
-        Some(self.interface.clone())
+        self.interface.clone()
     }
 
     /// Starts to receive what is sent to a multicast group.
-    pub fn join(&mut self, group: IpAddr) -> Result<(), NetError> {
-        self.memberships
-            .join(group, self.interface.index())
-            .map_err(NetError::cannot("join the multicast group"))
+    pub fn join(&mut self, membership: Membership) -> Result<(), NetError> {
+        self.memberships.add(membership)
     }
 
     pub fn leave(&mut self, group: IpAddr) {
@@ -323,7 +337,14 @@ impl Network {
         }
     }
 
-    /// Why a peer is silent. The first call sends a probe, and later ones read its answer.
+    /// Starts to find out why a peer is silent.
+    pub fn probe(&mut self, now: Instant, envelope: &Envelope) {
+        if envelope.protocol != Protocol::RoceV1 {
+            self.probes.start(now, envelope, self.interface.index());
+        }
+    }
+
+    /// Why a peer is silent, by ordinary traffic and any [`probe`](Self::probe).
     pub fn diagnose(&mut self, now: Instant, envelope: &Envelope, packet_len: usize) -> Option<Diagnosis> {
         if let Some(mismatch) = self.diagnose_keys(now, envelope) {
             return Some(Diagnosis::Keys(mismatch));
@@ -335,7 +356,7 @@ impl Network {
         if envelope.protocol == Protocol::RoceV1 {
             return heard;
         }
-        self.probes.diagnose(now, envelope, packet_len + self.overhead(), self.interface.index(), heard)
+        self.probes.diagnose(envelope, packet_len + self.overhead(), heard)
     }
 
     /// Checks that no router lies between, which RoCEv1 needs. It also starts to resolve the neighbour.

@@ -9,13 +9,24 @@ pub(super) struct Holder {
     pub is_wildcard: bool,
 }
 
-pub(super) fn holder(address: SocketAddr) -> Option<Holder> {
-    let read = |table| std::fs::read_to_string(format!("/proc/thread-self/net/{table}")).ok();
-    ["udp", "udp6"].into_iter().find_map(|table| find(&read(table)?, address))
+/// The tables, as they were when they were read.
+#[derive(Default)]
+pub(super) struct UdpPorts([String; 2]);
+
+impl UdpPorts {
+    pub fn read() -> Self {
+        let read =
+            |table| std::fs::read_to_string(format!("/proc/thread-self/net/{table}")).unwrap_or_default();
+        Self(["udp", "udp6"].map(read))
+    }
+
+    pub fn holder(&self, address: SocketAddr) -> Option<Holder> {
+        self.0.iter().find_map(|table| find(table, address))
+    }
 }
 
 pub(crate) fn port_is_bound(address: SocketAddr) -> bool {
-    holder(address).is_some()
+    UdpPorts::read().holder(address).is_some()
 }
 
 fn find(table: &str, wanted: SocketAddr) -> Option<Holder> {

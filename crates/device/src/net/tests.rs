@@ -326,6 +326,8 @@ fn a_silent_peer_is_explained() {
     assert_eq!(psns(&mut a), [1]);
 
     let _card = UdpSocket::bind((to(101).destination, 4791)).unwrap();
+    [100, 101, 0, 102, 103].into_iter().for_each(|host| a.probe(NOW, &to(host)));
+    crate::after_unlock::run();
     assert_eq!(a.diagnose(NOW, &to(100), 64), Some(Diagnosis::NoListener { port: 4794 }));
     assert_eq!(a.diagnose(NOW, &to(101), 64), Some(Diagnosis::OtherProtocol));
     assert_eq!(a.diagnose(NOW, &to(0), 64), None);

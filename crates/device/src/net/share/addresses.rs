@@ -38,7 +38,7 @@ impl Group {
                 _ if self.is_open => break outcome,
                 Err(NetError::Unanswered { .. }) => JOIN_TIMEOUT,
                 Err(NetError::PortInUse { address })
-                    if ports::holder(address).is_some_and(|it| it.is_wildcard) =>
+                    if ports::UdpPorts::read().holder(address).is_some_and(|it| it.is_wildcard) =>
                 {
                     break outcome;
                 }
@@ -68,7 +68,7 @@ impl Group {
         }
         let pause = self.relisten_pause.map_or(*RELISTEN.start(), |pause| (pause * 2).min(*RELISTEN.end()));
         self.relisten_pause = outcome.is_err().then_some(pause);
-        self.relisten_at = None;
+        (self.relisten_at, self.udp_ports) = (None, ports::UdpPorts::default());
         Ok(listeners)
     }
 
@@ -146,8 +146,11 @@ impl Group {
 
     /// Becomes the guest of the user who has this port.
     fn visit(&mut self, port: SocketAddr) -> Result<(), NetError> {
+        // Once the device is open its lock is held here, and the tables are given for the next try.
+        let holder =
+            if self.is_open { self.udp_ports.holder(port) } else { ports::UdpPorts::read().holder(port) };
         // The kernel's own sockets, such as Soft-RoCE's, are on the wildcard address.
-        let Some(ports::Holder { uid, is_wildcard: false }) = ports::holder(port) else {
+        let Some(ports::Holder { uid, is_wildcard: false }) = holder else {
             return Err(NetError::PortInUse { address: port });
         };
         if uid != self.attachment.owner && self.ask_relay(uid, port.ip()).is_ok() {

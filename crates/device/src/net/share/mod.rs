@@ -58,6 +58,7 @@ pub(crate) use self::unix::open_loop;
 use super::batch::dest_qp;
 use super::inbox::{BUFFER_LEN, Entry};
 use super::inquiry::Inquiry;
+use super::ports::UdpPorts;
 use super::{Datagram, Inbox, Interface, NetError};
 
 /// The most processes on one interface.
@@ -101,6 +102,8 @@ pub(crate) struct Group {
     /// While some address is not received on: how long to leave between tries, and when the next is.
     relisten_pause: Option<Duration>,
     relisten_at: Option<Instant>,
+    /// Who has which port, for the next call of `listen`.
+    pub(super) udp_ports: UdpPorts,
     /// The entries of an inbox that is being sorted.
     unsorted: Vec<Entry>,
     /// What peers have found to be wrong, each with the address that it came from.
@@ -172,6 +175,7 @@ impl Group {
             key_check_at: None,
             relisten_pause: None,
             relisten_at: None,
+            udp_ports: UdpPorts::default(),
             unsorted: Vec::new(),
             findings: Vec::new(),
             has_tap: false,
