@@ -1,5 +1,5 @@
-//! Work that may block, put off by a thread that holds a shard's lock until it lets go: reports, pcap writes,
-//! waits for a full socket, freeing a region and starting a stand-in.
+//! Work that may block, put off by a thread that holds a shard's lock until it lets go: reports, backtraces, pcap writes,
+//! waits for a full socket, probes, leaving a multicast group, freeing a region and starting a stand-in.
 
 use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;

@@ -250,7 +250,7 @@ impl Engine {
 
     /// The network's descriptors may change.
     pub fn follow_interface(&mut self, host: HostState) {
-        let interface = self.resources.network.follow(host);
+        let interface = self.resources.network.follow(self.clock.now(), host);
         let before = std::mem::replace(&mut self.interface, interface);
         let port = match (before.is_up(), self.interface.is_up()) {
             (false, true) => Some(EventKind::PortUp),

@@ -272,9 +272,11 @@ impl Network {
     }
 
     /// Returns the interface with the addresses that work.
-    pub fn follow(&mut self, HostState { interface: found, ports }: HostState) -> Interface {
+    pub fn follow(&mut self, now: Instant, HostState { interface: found, ports }: HostState) -> Interface {
         self.group.udp_ports = ports;
         _ = self.output.datapath.listen(&found, &mut self.group);
+        // This sets the time of any next try, for which an idle device must wake.
+        self.group.must_listen(now);
         // Every listed GID must work, so a new address waits until we receive on it.
         let works = |address: &IpAddr| {
             self.group.receives_on(*address) || self.interface.addresses().contains(address)
