@@ -321,15 +321,16 @@ fn a_changed_interface_is_asked_after_under_no_lock() {
 fn a_multicast_group_is_joined_and_left_under_no_lock() {
     let (a, b) = ends(11, &[]);
     let member = a.qp.domain().queue_pair(&QpSpec::new(Service::Ud), &a.cq, &a.cq).unwrap();
-    let (traps, group) = (["joining a group", "leaving a group"].map(Trap::set), [239, 0, 10, 11].into());
-    thread::scope(|scope| {
-        scope.spawn(|| member.attach(group).and_then(|()| member.detach(group)).unwrap());
-        for trap in traps {
+    let group = [239, 0, 10, 11].into();
+    for call in ["joining a group", "leaving a group"] {
+        let trap = Trap::set(call);
+        thread::scope(|scope| {
+            scope.spawn(|| member.attach(group).and_then(|()| member.detach(group)).unwrap());
             trap.while_sprung(|| {
                 assert_eq!(a.run(Operation::Write(b.memory.remote(0)), &[]), Status::Success)
             });
-        }
-    });
+        });
+    }
 }
 
 #[test]
