@@ -157,8 +157,8 @@ impl Context {
         let Some(rate) = self.limit.rate else { return Nanos(0) };
         let nanos_a_byte = 8e9 / rate.bps().max(8_000) as f64;
         let time = |bytes: u32| Nanos((f64::from(bytes) * nanos_a_byte) as u64);
-        // A probe runs up no debt, or probes alone could use all of a slow pace.
-        if !burst.is_probe {
+        // Probes take tokens from a policer too. But they run up little debt, or they alone could use all of a slow pace.
+        if !burst.is_probe || burst.packets == 1 && self.next_send <= now + time(burst.bytes) * 2 {
             // One Read request may ask for many times a small window. Each retry would then wait as many round trips.
             let most = self.limit.window.max((burst.packets * cost(link.mtu.bytes())).into());
             let bytes = burst.bytes.min(most.try_into().unwrap_or(u32::MAX));

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use veroce_wire::assumed::RECEIVE_WINDOW;
-use veroce_wire::{Envelope, Header};
+use veroce_wire::{Envelope, Header, Protocol, Syndrome};
 
 use super::{Cx, Heard, Qp, paging};
 use crate::peer::Peer;
@@ -15,6 +15,8 @@ use crate::{Host, Incoming, Instant, Payload, Pool};
 /// A copy of the request that waits draws an ACK of the PSN this far before its own, so that the requester waits
 /// on. To others that is a stale ACK. One less would be the last word of a QP that has failed, which is repeated for ever.
 pub(super) const WAITING_ACK_LAG: u32 = 2;
+/// In veRoCE any request may wait, so that ACK also gives no credits. A peer that is merely out of step never does.
+pub(super) const WAITING: Syndrome = Syndrome::Ack(0);
 
 #[derive(Debug)]
 struct Request {
@@ -101,6 +103,9 @@ impl Qp {
                     // One that waits beyond a hole must not have the hole acknowledged.
                     if ack.bth.psn + 1 == first {
                         ack.bth.psn = first - WAITING_ACK_LAG;
+                        if packet.envelope.protocol == Protocol::Veroce {
+                            ack.aeth.syndrome = WAITING;
+                        }
                     }
                     cx.counters.acks_sent += 1;
                     cx.send(packet.envelope.source_port, &ack, Payload::NONE);

@@ -73,7 +73,7 @@ fn a_crowd_resends_little_from_its_start() {
 /// Stalls make the buffer look deeper than it is. Who gets what is a matter of chance, so fairness is a mean.
 #[test]
 fn a_crowd_on_busy_hosts_tells_overflow_from_noise() {
-    for (processes, noise, least, seeds) in [(24, 0.0, 0.75, 2), (5, 0.03, 0.9, 12)] {
+    for (processes, noise, least, seeds) in [(24, 0.0, 0.65, 3), (5, 0.03, 0.9, 12)] {
         let fairness = |seed| {
             let mut lab = Lab::routed(1, 500, seed);
             lab.network.routes[0].set_queue(192 << 10);

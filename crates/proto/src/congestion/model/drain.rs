@@ -71,7 +71,9 @@ pub(super) struct Drain {
     min_rtt: f64,
     /// The least standing round trip of its steps, and when that step ended.
     trough: (f64, Instant),
+    /// The greatest of them, and the latest.
     crest: f64,
+    last_rtt: f64,
     packets: Tally,
     is_lull: bool,
     was_empty: bool,
@@ -103,6 +105,7 @@ impl Drain {
             min_rtt: path.min_rtt,
             trough: (f64::MAX, now),
             crest: 0.0,
+            last_rtt: f64::MAX,
             packets: Tally::default(),
             is_lull: true,
             was_empty: false,
@@ -120,8 +123,8 @@ impl Drain {
         path.max_rtt = path.max_rtt.max(self.crest.min(outcome.standing_rtt));
         self.crest = self.crest.max(outcome.standing_rtt);
         // While the queue is going, others may be draining it too.
-        let is_going =
-            outcome.standing_rtt < self.trough.0 - (self.trough.0 - path.min_rtt) * (1.0 - GAIN) / 4.0;
+        let last = std::mem::replace(&mut self.last_rtt, outcome.standing_rtt);
+        let is_going = outcome.standing_rtt < last - (last - path.min_rtt) * (1.0 - GAIN) / 4.0;
         if outcome.standing_rtt < self.trough.0 {
             self.trough = (outcome.standing_rtt, now);
         }

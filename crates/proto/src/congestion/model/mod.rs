@@ -25,6 +25,7 @@ mod host_delay;
 mod loss;
 mod lulls;
 mod path;
+mod pauses;
 mod policer;
 mod return_path;
 mod scale;
@@ -210,7 +211,7 @@ impl Model {
         has_enough.then(|| self.step.outcome(rounds, self.interval() * rounds))?
     }
 
-    fn remember(&mut self, mut outcome: Outcome) {
+    fn remember(&mut self, outcome: Outcome) {
         self.path.max_rtt = self.path.max_rtt.max(outcome.standing_rtt.min(self.last.standing_rtt));
         self.path.peak_rtt = self
             .path
@@ -221,14 +222,7 @@ impl Model {
             self.best_rate = self.best_rate.max(outcome.delivery_rate.min(outcome.rate()));
         }
         self.flight = outcome.flight;
-        // A program that pauses, or a flight that waits for a timer, shows that the path carries so much, and not that
-        // it carries no more. As in BBR, such a step can only raise what is known.
-        let allowed = (self.window / outcome.mean_rtt).min(self.rate());
-        if self.step.was_app_limited() || outcome.sending_rate < allowed / 2.0 {
-            outcome = outcome.at_least(&self.last);
-            outcome.flight = outcome.flight.min(self.window);
-            self.ceiling.inspect(|ceiling| outcome.sending_rate = outcome.sending_rate.min(ceiling.rate));
-        }
+        let outcome = self.allowing_for_pauses(outcome);
         self.earlier = std::mem::replace(&mut self.last, outcome);
     }
 
@@ -312,12 +306,7 @@ impl Algorithm for Model {
         }
         self.restart_window += f64::from(ack.bytes);
         self.crowd.on_ack(now, ack.sent);
-        let pause = self.step.silence(now) - self.latest_rtt - self.scale.jitter;
-        if ack.rtt.is_some() && pause > 0.0 && pause * self.rate() > MIN_PACKETS * self.scale.packet {
-            // Its bucket has filled meanwhile, with tokens that were never used.
-            self.policer = Policer::default();
-        }
-        self.policer.on_ack(ack.bytes);
+        self.policer.on_ack(now, ack, self.scale.longest_step());
         self.short_packets.on_ack(ack);
         self.step.on_ack(now, (ack, stall), self.interval());
         let was_held = ack.was_window_full || ack.was_paced;

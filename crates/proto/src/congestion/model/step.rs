@@ -20,7 +20,7 @@ pub(super) struct Step {
     /// The time in which it had something in flight or held back.
     pub busy: f64,
     /// The part of that in which neither the window nor the pace held anything back.
-    unheld: f64,
+    pub unheld: f64,
     pub packets: Tally,
     pub delivered: f64,
     lost: f64,
@@ -127,11 +127,6 @@ impl Step {
         is_ours
     }
 
-    /// Whether the program set the rate for as much of it as a drain would take away.
-    pub fn was_app_limited(&self) -> bool {
-        self.unheld > (1.0 - super::drain::GAIN) * self.busy
-    }
-
     /// The packets that each loss has cost.
     pub fn loss_weight(&self) -> f64 {
         1.0 + self.discarded / self.lost.max(1.0)
@@ -175,16 +170,6 @@ pub(super) struct Outcome {
 }
 
 impl Outcome {
-    /// The same, with no less flight or rate than `before`.
-    pub fn at_least(self, before: &Self) -> Self {
-        Self {
-            flight: self.flight.max(before.flight),
-            delivery_rate: self.delivery_rate.max(before.delivery_rate),
-            sending_rate: self.sending_rate.max(before.sending_rate),
-            ..self
-        }
-    }
-
     /// The rate in a window's terms, by Little's law.
     pub fn rate(&self) -> f64 {
         self.flight / self.mean_rtt

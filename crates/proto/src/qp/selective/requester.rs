@@ -8,7 +8,7 @@ use super::window::Window;
 use crate::peer::Peer;
 use crate::qp::access::{self, Places};
 use crate::qp::echo::Echo;
-use crate::qp::host_wait::WAITING_ACK_LAG;
+use crate::qp::host_wait::{WAITING, WAITING_ACK_LAG};
 use crate::qp::request::read_response_opcode;
 use crate::qp::retry::{AckDue, Retry};
 use crate::qp::send_queue::SendQueue;
@@ -133,9 +133,9 @@ impl Requester {
         if self.sender.on_ack(cx, packet) == Heard::Refused {
             return Ok(Heard::Refused);
         }
-        let is_plain =
-            header.bth.opcode == cx.link.opcode(Opcode::ACK) && header.aeth.syndrome == Syndrome::ACK;
-        if psn + WAITING_ACK_LAG == before && is_plain && self.sender.retry.tries > 0 {
+        let is_plain = header.bth.opcode == cx.link.opcode(Opcode::ACK)
+            && matches!(header.aeth.syndrome, Syndrome::Ack(_));
+        if psn + WAITING_ACK_LAG == before && header.aeth.syndrome == WAITING {
             self.sender.retry.postpone(cx.now);
         }
         // A responder that is busy with other QPs answers a prompt with a plain ACK.
