@@ -57,14 +57,24 @@ impl<T> Mailbox<T> {
         self.is_closed.store(true, Relaxed);
     }
 
-    /// Takes the oldest event, or else the first that `work` pushes, which then costs no system call.
+    /// Takes the oldest event, or else the first that `work` pushes, which then costs no system call. The caller must
+    /// [`show`](Self::show) any others.
     pub fn intercept(&self, work: impl FnOnce()) -> Option<T> {
         self.try_pop().or_else(|| {
-            self.is_intercepted.store(true, Relaxed);
-            work();
-            self.is_intercepted.store(false, Relaxed);
-            self.try_pop()
+            self.hush(work);
+            if self.is_raised.load(Relaxed) { self.try_pop() } else { self.lock().pop_front() }
         })
+    }
+
+    /// The descriptor does not show the events that `work` pushes, until one is taken or until `show`.
+    pub fn hush(&self, work: impl FnOnce()) {
+        self.is_intercepted.store(true, Relaxed);
+        work();
+        self.is_intercepted.store(false, Relaxed);
+    }
+
+    pub fn show(&self) {
+        self.change(|_| ());
     }
 
     /// Whether a read of the descriptor would block. A yes is certain, and a no may be out of date for a few calls.

@@ -154,6 +154,11 @@ impl Guard<'_> {
         let now = self.clock.now();
         self.flush_posts(now);
         self.pay_acks(now);
+        self.stop_napping();
+    }
+
+    /// The program's polls are over, and the progress thread need not wait to find that out.
+    pub fn stop_napping(&mut self) {
         self.shared.is_polled.store(false, Relaxed);
         if self.state().watch == Watch::Napping {
             self.state().watch = Watch::Awake;

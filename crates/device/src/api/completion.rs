@@ -55,7 +55,7 @@ impl CompletionChannel {
         self.mailbox.pop(Some(timeout))
     }
 
-    pub(super) fn mailbox(&self) -> &Mailbox<u64> {
+    pub(super) fn mailbox(&self) -> &Arc<Mailbox<u64>> {
         &self.mailbox
     }
 
@@ -241,8 +241,11 @@ impl CompletionQueue {
         // With no channel there is nobody to tell, and nobody can be asleep on it.
         if engine.resources.cqs.all[key].channel.is_some() {
             engine.resources.cqs.arm(key, notify);
-            if !engine.lease.is_in_round() {
+            if !engine.lease.is_held_here() {
                 engine.hand_over();
+            } else if !engine.lease.is_in_round() {
+                engine.flush_posts_only();
+                engine.stop_napping();
             }
         }
         Ok(())

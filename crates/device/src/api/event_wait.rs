@@ -36,9 +36,17 @@ impl Device {
         let (shared, mailbox) = (home.map_or(self.shared(), |home| home), channel.mailbox());
         let Ok(mut engine) = shared.lock() else { return mailbox.try_pop() };
         let mut tag = mailbox.try_pop();
+        let other = engine.lease.channels.turn_to(mailbox);
         if tag.is_none() && engine.lease.is_earned(engine.clock.now()) && mailbox.seems_blocking() {
             let look = |engine: &mut Engine, has_slept| {
-                tag = mailbox.intercept(|| receive(engine, has_slept));
+                tag = mailbox.intercept(|| match &other {
+                    Some(other) => other.hush(|| receive(engine, has_slept)),
+                    None => receive(engine, has_slept),
+                });
+                match tag {
+                    Some(_) => engine.lease.channels.hush(),
+                    None => other.iter().for_each(|other| other.show()),
+                }
                 tag.is_some()
             };
             engine = wait(shared, engine, channel.as_fd().as_raw_fd(), look)?;
@@ -66,7 +74,8 @@ impl Device {
         let Some(earned) = EARNED.try_with(Cell::take).ok().flatten() else { return };
         let Some(shared) = earned.upgrade().filter(|shared| !shared.is_inherited()) else { return };
         // The engine has an epoll set of its own, and this thread may be inside it.
-        if let Some(engine) = shared.try_lock() {
+        if let Some(mut engine) = shared.try_lock() {
+            engine.lease.channels.show();
             if !engine.lease.is_earned(engine.clock.now()) {
                 return;
             }

@@ -343,7 +343,7 @@ impl SendBatch<'_> {
         };
         self.engine.post_send(self.key, request)?;
         let (qp, entry) = self.engine.endpoint.attached_mut(self.key);
-        entry.posting.on_post(qp.send_backlog(), len);
+        entry.posting.on_post(qp.send_backlog(), len, request.signaled || qp.spec().signal_all);
         self.has_posted = true;
         Ok(())
     }

@@ -12,6 +12,7 @@ use std::time::Duration;
 use veroce_proto::Instant;
 
 use super::Engine;
+use super::channels::Channels;
 
 /// About as long as the progress thread naps behind a program that polls.
 const TERM: Duration = Duration::from_millis(1);
@@ -41,6 +42,7 @@ pub(crate) struct Lease {
     last_pass: Instant,
     /// An event has been taken, and the empty poll that ends its handling has yet to come.
     is_in_event: bool,
+    pub channels: Channels,
 }
 
 impl Lease {
@@ -104,7 +106,7 @@ impl Lease {
     }
 
     #[inline]
-    fn is_held_here(&self) -> bool {
+    pub fn is_held_here(&self) -> bool {
         self.is_held() && self.taker == Some(this_thread())
     }
 
@@ -141,6 +143,7 @@ impl Lease {
 
     /// Hands the sockets and the rings back. The deadline that this leaves is what wakes the progress thread.
     pub fn end(&mut self) {
+        self.channels.show();
         (self.until, self.replies_left) = (self.until.map(|_| Instant::ZERO), 0);
     }
 

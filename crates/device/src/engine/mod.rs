@@ -2,6 +2,7 @@
 //!
 //! Whoever holds the lock does the work: a program's thread in its posts and polls, or else the progress thread.
 
+mod channels;
 mod check;
 mod clock;
 mod encryption;
@@ -176,6 +177,14 @@ impl Engine {
         }
     }
 
+    /// Sends what has been posted, and leaves the acknowledgments for a reply to carry.
+    #[inline]
+    pub fn flush_posts_only(&mut self) {
+        if self.endpoint.has_work() {
+            self.transmit(self.clock.now(), Defer::All);
+        }
+    }
+
     /// One pass for a program that polls. Returns whether anything moved.
     #[inline]
     pub fn poll(&mut self) -> bool {
@@ -186,8 +195,10 @@ impl Engine {
         self.pay_acks(now);
         let completions = self.resources.cqs.total;
         let arrivals = self.receive(now, false);
+        // The holder of the lease comes back as surely as a program that polls.
+        let will_call = !self.is_awaited() || self.lease.is_held_here();
         let is_message = arrivals.has_sends && !arrivals.has_fetches && arrivals.packets <= CONVERSATION;
-        if is_message && self.resources.cqs.total != completions && !self.is_awaited() {
+        if is_message && self.resources.cqs.total != completions && will_call {
             // The program's next call does the rest, most likely behind its reply.
             self.run_timers(now);
             return true;
@@ -199,7 +210,7 @@ impl Engine {
         self.run_timers(now);
         self.transmit(
             now,
-            if arrivals.packets <= CONVERSATION && !self.is_awaited() { Defer::All } else { Defer::None },
+            if arrivals.packets <= CONVERSATION && will_call { Defer::All } else { Defer::None },
         );
         true
     }

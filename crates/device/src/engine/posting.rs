@@ -28,6 +28,9 @@ pub(crate) struct Posting {
     /// The posts since the queue was last empty, and how many such bursts in a row before it were long.
     burst: u32,
     long_bursts: u8,
+    /// The unsignalled posts in a row, and those before the latest signalled one that has not been offered the wire.
+    unsignaled: usize,
+    awaited_run: usize,
 }
 
 impl Posting {
@@ -39,7 +42,12 @@ impl Posting {
 
     /// A request of `len` bytes has been added to the backlog.
     #[inline]
-    pub fn on_post(&mut self, (outstanding, unstarted): Backlog, len: usize) {
+    pub fn on_post(&mut self, (outstanding, unstarted): Backlog, len: usize, is_signaled: bool) {
+        if is_signaled {
+            self.awaited_run = std::mem::take(&mut self.unsignaled);
+        } else {
+            self.unsignaled += 1;
+        }
         self.deferred_bytes = if unstarted == 1 { len } else { self.deferred_bytes + len };
         if outstanding == 1 {
             let was_long = std::mem::take(&mut self.burst) >= LONG_BURST;
@@ -58,7 +66,9 @@ impl Posting {
         (will_poll, is_held): (bool, bool),
     ) -> bool {
         let (packets, bytes) = if has_ring { RING_BATCH } else { BATCH };
-        let is_partial = !unstarted.is_multiple_of(packets) && self.deferred_bytes < bytes;
+        // A completion that stands for a batch or more is what the program will wait for next.
+        let is_awaited = std::mem::take(&mut self.awaited_run) >= packets;
+        let is_partial = !unstarted.is_multiple_of(packets) && self.deferred_bytes < bytes && !is_awaited;
         let is_streaming = outstanding > STREAMING || self.long_bursts >= LONG_BURSTS;
         let waits = is_partial && (is_held || will_poll && is_streaming && self.replies_left == 0);
         self.replies_left = self.replies_left.saturating_sub(1);
@@ -80,7 +90,7 @@ mod tests {
             let (mut unstarted, mut sends) = (0, 0);
             for outstanding in 1..=*burst {
                 unstarted += 1;
-                posting.on_post((outstanding, unstarted), 64);
+                posting.on_post((outstanding, unstarted), 64, true);
                 if !posting.waits((outstanding, unstarted), false, (true, false)) {
                     (unstarted, sends) = (0, sends + 1);
                 }
@@ -93,6 +103,22 @@ mod tests {
     #[test]
     fn a_stream_that_keeps_emptying_its_queue_sends_whole_batches() {
         assert_eq!(sends(&[100, 100, 100, 100]), [5, 5, 1, 1]);
+    }
+
+    #[test]
+    fn a_rare_signalled_request_ends_its_batch() {
+        let sent_at = |every: usize| {
+            let (mut posting, mut unstarted) = (Posting::default(), 0);
+            let leaves = |post: &usize| {
+                unstarted += 1;
+                posting.on_post((STREAMING + post, unstarted), 64, post.is_multiple_of(every));
+                let waits = posting.waits((STREAMING + post, unstarted), false, (true, false));
+                unstarted *= usize::from(waits);
+                !waits
+            };
+            (1..=200).filter(leaves).collect::<Vec<_>>()
+        };
+        assert_eq!((sent_at(100), sent_at(20)), (vec![64, 100, 164, 200], vec![64, 128, 192]));
     }
 
     #[test]

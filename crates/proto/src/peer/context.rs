@@ -14,8 +14,6 @@ const FEWEST_RUNS: u64 = 3;
 const SHORTEST_RUN: Nanos = Nanos(25_000);
 /// How long the rate of delivery is measured for.
 const DELIVERY_PERIOD: Nanos = Nanos(2_000_000);
-/// With so many short packets in a batch, its system call costs each less than the transport does.
-const SHORT_BATCH: u64 = 16;
 
 #[derive(Debug)]
 pub(super) struct Context {
@@ -143,11 +141,11 @@ impl Context {
         }
     }
 
-    /// The short packets, up to a batch, that its window has room for beside a run of `bytes`.
+    /// The short packets that its window has room for beside a run of `bytes`.
     #[inline]
     pub fn spare_packets(&self, bytes: u64) -> u32 {
         let free = self.limit.window.saturating_sub(self.in_flight() + bytes);
-        free.checked_div(self.packet_charge).unwrap_or(0).min(SHORT_BATCH) as u32
+        free.checked_div(self.packet_charge).unwrap_or(0).try_into().unwrap_or(u32::MAX)
     }
 
     /// The pacer. A burst that is late by up to the slack is made up for. Returns what a full packet takes.

@@ -158,9 +158,8 @@ impl Peer {
             }
         };
         let bytes = self.paths[path].run_bytes(bytes);
-        // The short messages of many QPs share a batch, however little the pace would let full packets have.
-        let spare_packets =
-            if is_short && self.turn.is_followed { self.context(path).spare_packets(bytes) } else { 0 };
+        // Short packets fill a batch, however little the pace would let full packets have.
+        let spare_packets = self.context(path).spare_packets(bytes).min(link.settings.platform.burst_packets);
         Some(Run { path, bytes, packets: link.settings.platform.ack_every, spare_packets })
     }
 
