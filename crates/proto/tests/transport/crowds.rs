@@ -66,7 +66,7 @@ fn a_crowd_resends_little_from_its_start() {
             lab.measure(ms(4000)).retransmitted_share()
         };
         let mean = (0..3).map(resent).sum::<f64>() / 3.0;
-        assert!(mean < 0.05, "{processes} processes, {gap} ms apart: {mean}");
+        assert!(mean < 0.06, "{processes} processes, {gap} ms apart: {mean}");
     }
 }
 

@@ -101,7 +101,7 @@ fn heavy_noise_behind_a_shallow_buffer_is_not_taken_for_a_flood() {
     check(lossy(0..24, 5, false).map(|cell| Cell { megabits: 170, ..cell }));
 }
 
-/// They spare probes, as a crowd's overflow does. In this cell the round trip wavers too, and a second is lost.
+/// They spare probes, as a crowd's overflow does. In this cell the round trip wavers too, and most of a second is lost.
 #[test]
 fn bit_errors_are_not_long_taken_for_a_crowd() {
     let share = Cell::draw(287).share();

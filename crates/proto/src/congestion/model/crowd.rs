@@ -12,8 +12,10 @@ use super::loss::Tally;
 use super::path::PathModel;
 use crate::Instant;
 
-/// Five cycles, in each of which a crowd drains together and may show that its queue is one.
-const GRACE: Duration = Duration::from_secs(1);
+/// Against what round trips suggest, the probes' evidence must be this many times as strong.
+const BEYOND_DOUBT: f64 = 3.0;
+/// Four cycles, in each of which a crowd drains together and may show that its queue is one.
+const GRACE: Duration = Duration::from_millis(768);
 
 #[derive(Debug, Default)]
 pub(super) struct Crowd {
@@ -48,17 +50,27 @@ impl Crowd {
         }
     }
 
-    /// Whether `packets` have lost more one way than probes have there and back, by a standard error.
-    pub fn is_suspected(&self, now: Instant, packets: Tally, path: &PathModel) -> bool {
+    /// Whether `packets` have lost more one way than probes have there and back, by a standard error and the `factor`.
+    fn spares_probes(&self, packets: Tally, factor: f64) -> bool {
         let Tally { lost, total } = self.probes;
-        is_in_doubt(now, path) && packets.lost > 1.0 && packets.share() * total > lost + 1.0 + lost.sqrt()
+        packets.lost > factor && packets.share() * total > factor * (lost + 1.0 + lost.sqrt())
+    }
+
+    /// Whether `packets` may have met a crowd, on a path whose round trip has always been about the same.
+    pub fn is_suspected(&self, now: Instant, packets: Tally, path: &PathModel) -> bool {
+        is_in_doubt(now, path) && path.may_be_full() && self.spares_probes(packets, 1.0)
     }
 
     /// Takes what a drain has found, and the packets that led to it. Returns whether that was a crowd.
     pub fn judge(&mut self, now: Instant, finding: &Finding, mut packets: Tally, path: &PathModel) -> bool {
         packets.add(finding.packets);
-        let wavers = finding.crest - path.min_rtt > path.resolution / 2.0;
-        if wavers && !finding.had_room && self.is_suspected(now, packets, path) {
+        let waver = finding.crest - path.min_rtt;
+        let is_there = match finding.had_room {
+            // Hosts that stall make a full buffer seem to have room. What the drain lost would then pass for noise.
+            true => waver > path.resolution && self.spares_probes(finding.packets, BEYOND_DOUBT),
+            false => waver > path.resolution / 2.0 && self.is_suspected(now, packets, path),
+        };
+        if is_there && is_in_doubt(now, path) {
             self.found.get_or_insert(now);
         }
         self.is_there(now, path)
@@ -69,13 +81,12 @@ impl Crowd {
         self.found.is_some() && is_in_doubt(now, path)
     }
 
-    /// Ends a verdict whose time is up. Returns whether it was false: giving way has shown no queue.
+    /// Ends a verdict whose time is up. Returns whether giving way has shown no queue.
     pub fn lapse(&mut self, now: Instant, path: &PathModel) -> bool {
-        let found = self.found.take_if(|_| !is_in_doubt(now, path));
-        found.is_some_and(|found| path.fell < found) && path.may_be_crowded()
+        self.found.take_if(|_| !is_in_doubt(now, path)).is_some_and(|found| path.fell < found)
     }
 }
 
 fn is_in_doubt(now: Instant, path: &PathModel) -> bool {
-    now < path.fell + GRACE && path.may_be_crowded()
+    now < path.fell + GRACE && path.may_be_a_buffer()
 }

@@ -19,7 +19,7 @@ const CROWD_MEMORY: f64 = STEP_PACKETS / MIN_PACKETS;
 
 impl Model {
     pub(super) fn end_cruise_step(&mut self, now: Instant) {
-        if self.crowd.lapse(now, &self.path) {
+        if self.crowd.lapse(now, &self.path) && self.loss.is_there_in_lulls() {
             (self.loss, self.policer) = Default::default();
             self.window = self.scale.initial_window;
             return self.start_again();

@@ -56,7 +56,8 @@ impl Model {
         let dips = matches!(cause, Cause::Joint | Cause::Startup(_))
             && has_lost
             && last.detour < self.path.resolution
-            && self.path.may_be_crowded();
+            && self.path.may_be_a_buffer()
+            && (self.path.may_be_full() || self.crowd.is_there(now, &self.path));
         self.phase = Phase::Drain(Drain::new(now, cause, (pipe.min(self.window), arrived), dips, &self.path));
         // A loss is known later than an arrival, by RACK's quarter of a round trip. Both count from then on.
         let lag = if cause.suspect().lost > 0.0 { self.path.min_rtt / 4.0 } else { 0.0 };

@@ -160,6 +160,11 @@ impl LossModel {
         (self.noise, self.claimed) = (0.0, None);
     }
 
+    /// Whether packets are lost even while the queue is short.
+    pub fn is_there_in_lulls(&self) -> bool {
+        self.lulls.share() > 2.0 * TOLERANCE
+    }
+
     /// Whether noise is too rare to explain a loss.
     pub fn is_quiet(&self) -> bool {
         self.noise <= TOLERANCE

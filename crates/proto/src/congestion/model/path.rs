@@ -126,9 +126,9 @@ impl PathModel {
         is_level && self.min_rtt > 2.0 * self.resolution
     }
 
-    /// Whether that is so, and the flows that fill it could empty it in one drain.
-    pub fn may_be_crowded(&self) -> bool {
-        self.min_rtt < self.short && self.may_be_full()
+    /// Whether the least round trip is long enough to be a queue's, and short enough for one drain to empty that.
+    pub fn may_be_a_buffer(&self) -> bool {
+        (2.0 * self.resolution..self.short).contains(&self.min_rtt)
     }
 
     /// The share of the buffer's upper half that a step left free, as far as its top is known.
