@@ -40,6 +40,8 @@ def test_a_stopped_peer_with_a_key(host, veroce, datapath):
     host.run("veroce", "run", *options, "--", build(veroce, "stopped_peer"), root=True, timeout=30)
 
 
-@pytest.mark.parametrize("case", ["quick_events", "two_events", "stopped_peer", "unmapped_region", "peer_ends"])
+@pytest.mark.parametrize(
+    "case", ["quick_events", "two_events", "stopped_peer", "unmapped_region", "peer_ends"]
+)
 def test_case_over_udp(host, veroce, case):
     host.run("veroce", "run", "--shared-memory", "off", "--", build(veroce, case), root=True, timeout=30)
