@@ -85,11 +85,11 @@ fn may_be_ours(path: &[u8], purpose: Purpose) -> bool {
 /// Where `path`, from the directory `at`, leads if it passes through our files.
 #[inline]
 fn redirect(at: c_int, path: &[u8], purpose: Purpose) -> Option<Redirect> {
-    may_be_ours(path, purpose).then(|| unredirected(|| follow(at, path, purpose)))?
+    may_be_ours(path, purpose).then(|| unredirected(|| follow(at, path)))?
 }
 
 #[cold]
-fn follow(at: c_int, text: &[u8], purpose: Purpose) -> Option<Redirect> {
+fn follow(at: c_int, text: &[u8]) -> Option<Redirect> {
     let path = Path::new(OsStr::from_bytes(text));
     let start = match at {
         _ if path.is_absolute() => PathBuf::new(),
@@ -113,7 +113,8 @@ fn follow(at: c_int, text: &[u8], purpose: Purpose) -> Option<Redirect> {
         _ if !files::is_ours(&end) => return Some(Redirect { path: end, is_read_only: false }),
         node => {
             let real = tree::update(&devices, &files)?.join(end.strip_prefix("/").ok()?);
-            if let (Some(Node::Counter { netdev, counter }), Purpose::Open) = (node, purpose) {
+            // Even for a look, or `cp` would find the file replaced between its `stat` and its `open`.
+            if let Some(Node::Counter { netdev, counter }) = node {
                 _ = tree::write(&real, &format!("{}\n", counters::read(netdev, counter)));
             }
             real
