@@ -66,15 +66,15 @@ fn a_crowd_resends_little_from_its_start() {
             lab.measure(ms(4000)).retransmitted_share()
         };
         let mean = (0..3).map(resent).sum::<f64>() / 3.0;
-        assert!(mean < 0.06, "{processes} processes, {gap} ms apart: {mean}");
+        assert!(mean < 0.05, "{processes} processes, {gap} ms apart: {mean}");
     }
 }
 
-/// Stalls make the buffer look deeper than it is. Who gets what is a matter of chance, so fairness is a mean.
+/// Stalls make the buffer look deeper than it is.
 #[test]
 fn a_crowd_on_busy_hosts_tells_overflow_from_noise() {
-    for (processes, noise, least, seeds) in [(24, 0.0, 0.65, 3), (5, 0.03, 0.9, 12)] {
-        let fairness = |seed| {
+    for (processes, noise, least) in [(24, 0.0, 0.75), (5, 0.03, 0.9)] {
+        for seed in 0..4 {
             let mut lab = Lab::routed(1, 500, seed);
             lab.network.routes[0].set_queue(192 << 10);
             lab.network.loss = noise;
@@ -86,12 +86,11 @@ fn a_crowd_on_busy_hosts_tells_overflow_from_noise() {
             }
             lab.run_for(ms(1000));
             let measured = lab.measure(ms(2000));
-            assert!(measured.retransmitted_share() < 0.05, "{processes}, seed {seed}: {measured:?}");
-            assert!(measured.goodput() > 450.0, "{processes}, seed {seed}: {measured:?}");
-            measured.fairness()
-        };
-        let mean = (0..seeds).map(fairness).sum::<f64>() / seeds as f64;
-        assert!(mean > least, "{processes}: {mean}");
+            let is_good = measured.retransmitted_share() < 0.05
+                && measured.goodput() > 450.0
+                && measured.fairness() > least;
+            assert!(is_good, "{processes}, seed {seed}: {measured:?}");
+        }
     }
 }
 

@@ -24,7 +24,7 @@ pub(super) struct Crowd {
     /// So many had been sent by this time. They have had their chance once a later packet is acknowledged.
     mark: (Instant, f64),
     /// Those that have had it.
-    probes: Tally,
+    pub probes: Tally,
     /// When a crowd was found.
     found: Option<Instant>,
 }

@@ -4,7 +4,7 @@ use super::ceiling::Ceiling;
 use super::drain::{self, Cause};
 use super::policer::Policer;
 use super::step::{Step, seconds};
-use super::{MIN_PACKETS, Model, PROBE_GAIN, STARTUP_GAIN, STEP_PACKETS, TARGET_BAND};
+use super::{Model, PROBE_GAIN, STARTUP_GAIN, TARGET_BAND};
 use crate::Instant;
 
 /// The packets that it sends at a policer's rate for each one that finding it has cost.
@@ -13,9 +13,6 @@ const QUIET_PER_LOSS: f64 = 32.0;
 const MOST_FOR_DISCARDS: f64 = 0.2;
 /// What is cut beyond an overflow, to empty the queue. It is what a policer's bucket then has to lend.
 const HEADROOM: f64 = 0.05;
-/// A flow with less than the least window has under a quarter of a step's packets in flight, and so meets an overflow
-/// that much more seldom. It remembers the buffer's depth for as many times longer.
-const CROWD_MEMORY: f64 = STEP_PACKETS / MIN_PACKETS;
 
 impl Model {
     pub(super) fn end_cruise_step(&mut self, now: Instant) {
@@ -26,8 +23,8 @@ impl Model {
         }
         let next = self.step.next(now);
         let (step, last) = (std::mem::replace(&mut self.step, next), self.last);
-        let is_in_crowd = self.window < self.scale.least_window;
-        self.path.age(&last, if is_in_crowd { step.busy / CROWD_MEMORY } else { step.busy });
+        let was_queued = [last, self.earlier].iter().any(|step| self.path.is_queued(step, &self.scale));
+        self.restraint.step(step.busy, step.packets, self.crowd.probes, was_queued);
         let was_held = step.was_window_full || step.was_paced;
         if !was_held {
             self.policer = Policer::default();
@@ -114,12 +111,6 @@ impl Model {
 
     /// The share `excess` of what was sent has been lost to congestion, which was `lost` packets.
     pub(super) fn on_congestion(&mut self, now: Instant, excess: f64, lost: f64) {
-        if self.loss.is_chronic()
-            && self.loss.is_overflow(self.loss.noise + excess)
-            && self.policer.rate().is_none()
-        {
-            self.path.on_overflow_at(self.path.delay(&self.last).max(self.path.delay(&self.earlier)));
-        }
         self.back_off(now, excess.max(self.last.discarded.min(MOST_FOR_DISCARDS)));
         if let Some(rate) = self.policer.rate() {
             let rate = (rate / (1.0 - self.loss.noise)).max(self.scale.least_rate());

@@ -167,7 +167,7 @@ impl Drain {
             });
         }
 
-        if !is_empty && outcome.standing_rtt >= self.crest {
+        if !is_empty && outcome.standing_rtt >= self.crest && outcome.sending_rate < GAIN * self.rate {
             // The link may have slowed since it began, and then the queue is ours at less than it would ever go to.
             self.first_rate = self.first_rate.min(outcome.sending_rate);
         }
@@ -176,7 +176,7 @@ impl Drain {
         let is_overflowing = !had_room && packets.lost > 0.0 || is_flooding;
         if !is_empty || is_overflowing {
             let least = match is_overflowing {
-                true if !is_empty || is_flooding || self.packets.is_flood() => scale.least_rate(),
+                true if is_flooding || self.packets.is_flood() => scale.least_rate(),
                 true => DEEPEST * self.first_rate,
                 false => GAIN * GAIN * self.first_rate,
             };

@@ -86,18 +86,15 @@ impl Model {
         let is_crowded = self.crowd.judge(now, &finding, suspect, &self.path);
         if is_crowded {
             self.loss.forget_noise();
+            self.restraint.on_crowd();
             self.window = self.window.min(during.flight);
         }
         let had_room = !is_crowded && (finding.had_room || self.path.is_level());
         let is_congested = suspect.lost > 0.0
             && self.loss.judge(suspect, finding.packets, (had_room, finding.is_lull), self.path.min_rtt);
         self.is_full = is_congested && !had_room;
-        // A top that is not there would leave the link to the flows that know of none, so it takes more proof than a cut.
         if is_congested && self.loss.is_overflow(suspect.share()) {
-            self.path.on_overflow();
-        } else if suspect.lost > 0.0 {
-            // What showed the buffer's top may have been this noise too.
-            self.path.depth.take_if(|_| !self.loss.is_quiet());
+            self.restraint.on_overflow(suspect.share());
         }
         if finding.has_flooded {
             self.window = self.window.min(STARTUP_GAIN * during.flight);

@@ -7,7 +7,7 @@ use super::lulls::Lulls;
 use super::path::PathModel;
 
 /// The loss beyond noise that raises no alarm, however long it lasts: half of BBR's threshold of 2%.
-const TOLERANCE: f64 = 0.01;
+pub(super) const TOLERANCE: f64 = 0.01;
 /// The tolerance also grows by this share of the noise, which is known only to within a few standard errors.
 const NOISE_MARGIN: f64 = 0.25;
 /// With no noise, this many losses beyond the tolerance are an alarm. One or two may be a lone event.
@@ -26,8 +26,6 @@ pub(super) const MOST_NOISE: f64 = 0.45;
 const HEAVY_NOISE: f64 = 0.1;
 /// However often drains have found congestion, one alarm in 2^this has another.
 const MOST_FINDINGS: u32 = 4;
-/// Startup overflows a buffer once, and what it sent last may raise a second alarm. A third is neither.
-const CHRONIC: u32 = 3;
 
 /// Packets, and those of them that were lost.
 #[derive(Clone, Copy, Debug, Default)]
@@ -40,6 +38,10 @@ impl Tally {
     pub fn add(&mut self, other: Self) {
         self.lost += other.lost;
         self.total += other.total;
+    }
+
+    pub fn times(self, factor: f64) -> Self {
+        Self { lost: self.lost * factor, total: self.total * factor }
     }
 
     pub fn share(self) -> f64 {
@@ -139,11 +141,6 @@ impl LossModel {
     /// Whether this share of packets is far more than lulls have lost.
     pub fn is_overflow(&self, lost: f64) -> bool {
         lost > 2.0 * self.lulls.most_noise()
-    }
-
-    /// Whether congestion keeps coming back.
-    pub fn is_chronic(&self) -> bool {
-        self.findings + self.alarms >= CHRONIC
     }
 
     /// What was taken for noise when the least round trip seemed longer was met behind a queue, and may have been

@@ -36,7 +36,7 @@ impl Lulls {
                 self.recent[0].1 = self.recent[0].1.max(ack.sent);
                 self.packets.total += f64::from(ack.packets);
                 if self.packets.total > 2.0 * MEMORY {
-                    self.packets = Tally { lost: self.packets.lost / 2.0, total: self.packets.total / 2.0 };
+                    self.packets = self.packets.times(0.5);
                 }
             }
             (_, false) => {}

@@ -27,6 +27,7 @@ mod lulls;
 mod path;
 mod pauses;
 mod policer;
+mod restraint;
 mod return_path;
 mod scale;
 mod short_packets;
@@ -41,6 +42,7 @@ use host_delay::HostDelay;
 use loss::{LossModel, MOST_NOISE, Tally};
 use path::PathModel;
 use policer::Policer;
+use restraint::Restraint;
 use return_path::ReturnPath;
 use scale::Scale;
 use short_packets::ShortPackets;
@@ -90,6 +92,7 @@ fn build(given: &mut Parameters<'_>, environment: &Environment) -> Result<Box<dy
         host_delay: HostDelay::default(),
         loss: LossModel::default(),
         crowd: Crowd::default(),
+        restraint: Restraint::default(),
         policer: Policer::default(),
         ceiling: None,
         contest: None,
@@ -104,6 +107,7 @@ struct Model {
     host_delay: HostDelay,
     loss: LossModel,
     crowd: Crowd,
+    restraint: Restraint,
     short_packets: ShortPackets,
     phase: Phase,
     step: Step,
@@ -140,10 +144,9 @@ enum Phase {
 }
 
 impl Model {
-    /// The bytes to keep queued at `rate`. It shrinks towards the top of a buffer that has overflowed, so that any
-    /// number of flows settle below that.
+    /// The bytes to keep queued at `rate`. It shrinks while the buffer overflows, so that many flows settle below its top.
     fn target(&self, rate: f64) -> f64 {
-        self.path.reserve * self.path.free_share(&self.last).max(1.0 / STEP_PACKETS) * self.scale.target(rate)
+        self.path.reserve * self.restraint.kept * self.scale.target(rate)
     }
 
     #[inline]
@@ -248,7 +251,7 @@ impl Model {
         }
         // The flight is no guide, since it may have overflowed.
         let mut rate = startup.best_rate / (1.0 - startup.early.share().min(MOST_NOISE));
-        if Startup::is_flooding(&self.step) && path.delay(&last) < self.scale.jitter / 2.0 {
+        if Startup::is_flooding(self.step.packets) && path.delay(&last) < self.scale.jitter / 2.0 {
             // Nor is the best rate, which a policer's bucket may have lent. What arrives in a flood is all there is.
             rate = rate.min(last.delivery_rate);
         }
@@ -376,7 +379,7 @@ impl Algorithm for Model {
             self.step.marked += 2.0 * f64::from(loss.bytes);
         } else if self.step.on_loss(loss) {
             let less = |window: f64| (window - f64::from(loss.bytes)).max(self.scale.initial_window);
-            match (&self.phase, Startup::is_flooding(&self.step)) {
+            match (&self.phase, Startup::is_flooding(self.step.packets)) {
                 (Phase::Startup(_), true) => self.window = less(self.window),
                 (Phase::Startup(startup), false) => self.window = startup.grown(self.window, loss.bytes),
                 // A step is too long to wait for when a policer's bucket has run out.

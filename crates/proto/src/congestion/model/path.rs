@@ -9,16 +9,14 @@ const RELATIVE_RESOLUTION: f64 = 1.0 / 128.0;
 
 /// A full buffer's delay varies by a few packets' time, which is taken to be under this share of it.
 const LEVEL: f64 = 1.0 / 16.0;
-/// The time in which a depth grows e times: five cycles, in which a crowd would have overflowed the buffer again.
-const FADING: f64 = 1.0;
-/// It grows twice as fast after this long with no loss at all, which a flow in a crowd meets in each cycle or so.
-const CALM: f64 = 0.25;
 /// At 1 Gbit/s, this makes the queue as long as a host's jitter.
 const MOST_RESERVE: f64 = 5.0;
 /// It fades within a cycle or so. The one dry step that another flow's drain makes in each then adds up to nothing.
 const RESERVE_FADING: f64 = 0.2;
 /// With less than this share of the buffer free, a loss may be its overflow.
 const NEAR_THE_TOP: f64 = 0.25;
+/// Bursts may overflow a buffer while a queue of this share of it stands.
+const LONG_QUEUE: f64 = 1.0 / 3.0;
 
 /// Times are in seconds.
 #[derive(Debug)]
@@ -36,12 +34,8 @@ pub(super) struct PathModel {
     pub peak_rtt: f64,
     /// When a round trip last showed no queue.
     pub emptied: Instant,
-    /// The delay of the full buffer, once that has been seen to overflow.
-    pub depth: Option<f64>,
     /// The part of the delay that acknowledgments meet on their way back, in a buffer that is not this one.
     pub return_queue: f64,
-    /// For how long nothing has been lost.
-    calm: f64,
     /// The factor by which the queue is kept longer, because hosts that stall have let it run dry.
     pub reserve: f64,
 }
@@ -56,9 +50,7 @@ impl PathModel {
             max_rtt: 0.0,
             peak_rtt: 0.0,
             emptied: Instant::ZERO,
-            depth: None,
             return_queue: 0.0,
-            calm: 0.0,
             reserve: 1.0,
         }
     }
@@ -131,35 +123,16 @@ impl PathModel {
         (2.0 * self.resolution..self.short).contains(&self.min_rtt)
     }
 
-    /// The share of the buffer's upper half that a step left free, as far as its top is known.
-    pub fn free_share(&self, outcome: &Outcome) -> f64 {
-        let delay = self.delay(outcome) - self.return_queue;
-        self.depth.map_or(1.0, |depth| (2.0 * (1.0 - LEVEL - delay / depth)).clamp(0.0, 1.0))
-    }
-
     /// Takes a step that lasted for `span`, in which the queue was meant to stand.
     pub fn adapt_reserve(&mut self, span: f64, ran_dry: bool) {
         let factor = if ran_dry { super::PROBE_GAIN } else { 1.0 / (1.0 + span / RESERVE_FADING) };
         self.reserve = (self.reserve * factor).clamp(1.0, MOST_RESERVE);
     }
 
-    pub fn on_overflow(&mut self) {
-        self.depth = Some(self.max_rtt - self.min_rtt).filter(|depth| *depth > self.ripple());
-    }
-
-    /// Loss comes again and again at this `delay`. That is the buffer's top, whatever stalls have added to `max_rtt`.
-    pub fn on_overflow_at(&mut self, delay: f64) {
-        let depth = delay.min(self.max_rtt - self.min_rtt);
-        self.depth = Some(depth).filter(|depth| *depth > self.ripple()).or(self.depth);
-    }
-
-    /// Takes a step that lasted for `span`. A depth that no overflow confirms fades, or flows that never met it would
-    /// keep an advantage. It goes at once if the queue has stood above it.
-    pub fn age(&mut self, outcome: &Outcome, span: f64) {
-        self.calm = if outcome.lost > 0.0 { 0.0 } else { self.calm + span };
-        let span = span * (1.0 + self.calm / CALM);
-        let least = self.delay(outcome) - self.ripple();
-        self.depth = self.depth.filter(|depth| *depth >= least).map(|depth| depth * (1.0 + span / FADING));
+    /// Whether a step met a long queue on its way out. Beyond a host's jitter, the longest delay may have been a stall.
+    pub fn is_queued(&self, outcome: &Outcome, scale: &Scale) -> bool {
+        let depth = (self.max_rtt - self.min_rtt).min(scale.jitter);
+        self.delay(outcome) - self.return_queue > self.ripple() + LONG_QUEUE * depth
     }
 
     /// Whether a step was clear of the buffer's top, so that what it lost did not overflow. A level path does not

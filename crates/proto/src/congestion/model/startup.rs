@@ -25,6 +25,8 @@ pub(super) struct Startup {
     /// The packets before loss began to rise, and the losses since beyond what those explain.
     pub early: Tally,
     excess: f64,
+    /// The packets that arrived in the last step.
+    arrived: f64,
 }
 
 impl Startup {
@@ -40,8 +42,8 @@ impl Startup {
 
     /// Whether a step has lost more than any noise would. Until it ends, what it loses is then not replaced.
     #[inline]
-    pub fn is_flooding(step: &Step) -> bool {
-        Tally { lost: step.packets.lost - LEAST_ALARM, ..step.packets }.is_flood()
+    pub fn is_flooding(packets: Tally) -> bool {
+        Tally { lost: packets.lost - LEAST_ALARM, ..packets }.is_flood()
     }
 
     /// The early packets, and those of the last step if it was not among them.
@@ -61,16 +63,20 @@ impl Startup {
             self.plateau = (self.best_rate, window);
         }
         // The noise is not yet known, but it does not rise. A small sample is not trusted, and nor is the first,
-        // whose losses are found last.
-        let usual = (self.early.lost + PRIOR.lost) / (self.early.total + PRIOR.total);
-        self.excess = (self.excess + step.packets.lost - (usual + LOSS_RISE) * step.packets.total).max(0.0);
+        // whose losses are found last. So it is given two standard errors.
+        let early = self.early;
+        let usual = (early.lost + 2.0 * early.lost.sqrt() + PRIOR.lost) / (early.total + PRIOR.total);
+        // Losses are found late. In the gap between two flights, they are those of the step before.
+        let Tally { lost, total } = step.packets;
+        let total = total.max(lost + std::mem::replace(&mut self.arrived, total - lost));
+        self.excess = (self.excess + lost - (usual + LOSS_RISE) * total).max(0.0);
         if self.excess == 0.0 {
             self.early.add(step.packets);
         }
         self.excess > super::loss::alarm_level(usual, LOSS_RISE)
             || step.loss_weight() > 2.0
             || step.marked > 0.0
-            || Self::is_flooding(step)
+            || Self::is_flooding(Tally { lost, total })
             || window >= PLATEAU_GROWTH * self.plateau.1
     }
 }
