@@ -114,6 +114,18 @@ fn a_lost_read_request_is_soon_sent_again() {
     check(lossy(398..406, 0, true).chain(lossy(0..4, 100, true)));
 }
 
+/// Startup finds its losses late and in lumps, and a Read request may take a path that has never been timed.
+#[test]
+fn heavy_noise_neither_ends_startup_nor_stalls_a_long_path() {
+    for (seed, cell) in lossy(0..40, 100, false).enumerate() {
+        let cell = Cell { megabits: 300, reads: seed % 2 == 1, buffer: [0.25, 1.0, 4.0][seed % 3], ..cell };
+        let mut lab = cell.lab().start(Workload::Stream { operation: cell.operation(), len: MIB, depth: 29 });
+        let share = lab.measure(cell.round_trip * 40).goodput() / 300.0 / (1.0 - cell.loss);
+        // Six round trips go to doubling, and what is being repaired at the end does not count yet.
+        assert!(share > 1.0 - 14.0 / 40.0, "{share:.2}: {cell:?}");
+    }
+}
+
 #[test]
 fn a_link_that_slows_is_not_taken_for_a_rival() {
     let resent = |seed| {

@@ -36,6 +36,20 @@ fn pings_between_transfers_do_not_shrink_the_window() {
     }
 }
 
+/// The last packets of a transfer have only each other and the timer to show their loss, and the QP has eight tries.
+#[test]
+fn transfers_end_soon_on_a_long_path_with_heavy_loss() {
+    let mut taken = Duration::ZERO;
+    for seed in 0..12 {
+        let mut cell = Cell::draw(seed);
+        (cell.megabits, cell.round_trip, cell.loss) = (1000, ms(50), 0.3);
+        let mut lab = cell.lab().start(Workload::Once { operation: cell.operation(), len: 8 << 20 });
+        lab.run_for(ms(4000));
+        taken += (0..10).map(|_| transfer(&mut lab)).sum::<Duration>();
+    }
+    assert!(taken / 120 < ms(50) * 9, "{:?}", taken / 120);
+}
+
 #[test]
 fn no_transfer_crawls_on_a_random_link() {
     for seed in 0..200 {

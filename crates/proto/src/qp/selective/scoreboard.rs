@@ -11,7 +11,7 @@ use std::ops::Range;
 use veroce_wire::{Msn, Psn, SackEth};
 
 use crate::congestion::{Loss, LossCause};
-use crate::peer::{Packets, PathId, Peer, Position};
+use crate::peer::{Packets, PathId, Peer, Position, cost};
 use crate::qp::{Cx, Link};
 use crate::time::Nanos;
 use crate::{Host, Instant, PathMode};
@@ -126,7 +126,10 @@ impl Reordering {
             };
         }
         // On an unknown network, a path that has never answered may be far longer than those that have.
-        if platform.base_rtt.is_none() && sent.path.is_some_and(|path| peer.paths[path].rtt == Nanos(0)) {
+        // That is not worth the wait for a packet that is late already, or has no payload.
+        let is_unmeasured =
+            platform.base_rtt.is_none() && sent.path.is_some_and(|path| peer.paths[path].rtt == Nanos(0));
+        if is_unmeasured && !sent.is_resent() && u32::from(sent.cost) > cost(0) {
             return sent.time + (path_rtt * UNMEASURED_ROUNDS).max(platform.min_tail_probe.into());
         }
         // Another path's queue may differ from this one's, as their wires do not.

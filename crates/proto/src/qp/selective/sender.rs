@@ -11,8 +11,10 @@ use crate::{Failure, Host, Incoming, Instant, Place, Violation};
 
 /// The packets in flight once a receiver is ready again. It may have only a few receive requests.
 const FIRST_TRICKLE: u32 = 4;
-/// A packet that has been resent this often goes twice each time. At 30% loss that adds 1% to what is sent.
-const RESENDS_BEFORE_DOUBLING: u8 = 3;
+/// Each time that a packet is resent beyond so many, it gets one more copy. At 30% loss that adds 1% to what is sent.
+const SINGLE_RESENDS: u8 = 3;
+/// With so many copies, 30% loss takes a packet less than one time in a hundred.
+const MOST_COPIES: u8 = 3;
 /// The most requests in a flight that is sparse. Cards allow a QP this many Reads.
 const SPARSE_FLIGHT: u32 = 16;
 
@@ -150,9 +152,10 @@ impl Sender {
             {
                 let mut burst = cx.peer.open_for_probe(cx.now, cx.link);
                 self.send(cx, messages, &mut burst, (psn, sent.msn, sent.cost.into()), true)?;
-                if self.is_lone_request(sent.cost.into()) {
-                    self.double(cx, messages, &mut burst, (psn, sent.msn, sent.cost.into()))?;
-                }
+                // Heavy loss takes every other probe or its answer, and a QP has few tries unless others are answered.
+                let is_pressing = sent.resends > 0 && !self.is_left_out;
+                let copies = u8::from(is_pressing || self.is_lone_request(sent.cost.into()));
+                self.copy(cx, messages, &mut burst, (psn, sent.msn, sent.cost.into()), copies)?;
                 return Ok(cx.peer.close(cx.now, cx.link, &burst).then_some(burst.port));
             }
         }
@@ -170,12 +173,15 @@ impl Sender {
             if let Some((psn, sent)) = self.may_resend().then(|| self.scoreboard.take_lost(cx.now)).flatten()
             {
                 self.send(cx, messages, &mut burst, (psn, sent.msn, sent.cost.into()), true)?;
-                // The few packets that are lost again and again hold up everything behind them.
-                let is_held_up = !(self.may_extend() && messages.has_next(cx.link));
-                let resends = if is_held_up { 1 } else { RESENDS_BEFORE_DOUBLING };
-                if sent.resends >= resends || self.is_lone_request(sent.cost.into()) {
-                    self.double(cx, messages, &mut burst, (psn, sent.msn, sent.cost.into()))?;
-                }
+                // The few packets that are lost again and again hold up everything behind them. Once nothing else
+                // can be sent, their copies take only time in which the link would be idle.
+                let has_work = self.may_extend() && messages.has_next(cx.link) || cx.peer.turn.is_followed;
+                let copies = match has_work {
+                    true => sent.resends.saturating_sub(SINGLE_RESENDS - 1),
+                    false => sent.resends.saturating_mul(2),
+                };
+                let copies = copies.clamp(self.is_lone_request(sent.cost.into()).into(), MOST_COPIES);
+                self.copy(cx, messages, &mut burst, (psn, sent.msn, sent.cost.into()), copies)?;
             } else if messages.middle_packets() > 1 && self.send_train(cx, messages, &mut burst)? {
                 continue;
             } else if let Some((msn, len)) = if self.may_extend() { messages.take_next(cx)? } else { None } {
@@ -186,7 +192,7 @@ impl Sender {
                     && self.is_lone_request(cost(len))
                     && !cx.peer.turn.is_followed
                 {
-                    self.double(cx, messages, &mut burst, (psn, msn, cost(len)))?;
+                    self.copy(cx, messages, &mut burst, (psn, msn, cost(len)), 1)?;
                 }
             } else {
                 break;
@@ -222,20 +228,23 @@ impl Sender {
         packet_cost == cost(0) && self.scoreboard.len() <= SPARSE_FLIGHT
     }
 
-    /// Sends a second copy of the packet that has just left, if the path is long.
-    fn double(
+    /// Sends `copies` of the packet that has just left, if the path is long.
+    fn copy(
         &mut self,
         cx: &mut Cx<'_, impl Host>,
         messages: &mut impl Messages,
         burst: &mut Burst,
         (psn, msn, cost): (Psn, Msn, u32),
+        copies: u8,
     ) -> Result<(), Failure> {
         if cx.peer.rtt.least <= cx.link.settings.platform.min_rto.into() {
             return Ok(());
         }
-        self.scoreboard.on_doubled(cx.now);
-        burst.add_copy(cost);
-        messages.send(cx, msn, psn, Stamp { port: burst.port, ack_request: false, retransmission: true })
+        (0..copies).try_for_each(|_| {
+            self.scoreboard.on_doubled(cx.now);
+            burst.add_copy(cost);
+            messages.send(cx, msn, psn, Stamp { port: burst.port, ack_request: false, retransmission: true })
+        })
     }
 
     /// Sends the next packets as a train, and says whether they could go so.
