@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from support import REPOSITORY, Process, Result, need, need_programs
+from support.cases import cases_in
 
 SOURCES = REPOSITORY / "tests/cm"
 # How a client fails when it starts before its server listens. Nothing else is tried again.
@@ -49,8 +50,7 @@ def build_cases(directory: Path) -> Path:
 
 def event_cases() -> list[str]:
     """The cases of events.c that hold for any librdmacm."""
-    portable, _ = (SOURCES / "events.c").read_text().split("about veroce alone")
-    return re.findall(r"^CASE\((\w+)\)", portable, re.M)
+    return cases_in(SOURCES / "events.c", before="about veroce alone")
 
 
 def converse(server: Process, start_client: Callable[[], Process]) -> tuple[Result, Result]:

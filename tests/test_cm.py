@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from rdmacm import PROGRAMS, SOURCES, build_cases, converse, event_cases
 from support import need_programs
+from support.cases import cases_in
 from support.placements import CLEAN, LOSSY, Placement
 
 VALGRIND = [
@@ -118,6 +119,26 @@ def test_the_smaller_mtu_is_negotiated(make_lab):
 def test_events_are_clean_under_valgrind(host, cases, case):
     need_programs("valgrind")
     host.run("veroce", "run", "--", *VALGRIND, cases, case, env={"ADDRESS": host.address})
+
+
+def test_a_wildcard_listener_has_one_backlog(host, cases):
+    host.run(
+        "veroce", "run", "--", cases, "a_wildcard_listener_has_one_backlog", env={"ADDRESS": host.address}
+    )
+
+
+@pytest.mark.parametrize("case", cases_in(SOURCES / "portability.c"))
+def test_what_linux_refuses_works_but_is_reported_and_fails_under_a_profile(host, cases, case):
+    def run(*options, **env):
+        env["ADDRESS"] = host.address
+        return host.start("veroce", "run", *options, "--", cases, case, env=env)
+
+    host.run("ip", "route", "del", "default", root=True)
+    assert "Linux" not in run(LENIENT="1").wait().stderr
+    run("--profile", "rxe").wait()
+    checked = run("--check=portability", LENIENT="1").wait(check=False)
+    reported = re.findall(r"error: check portability: .*\n.* in (\w+):", checked.stderr)
+    assert (checked.returncode, reported) == (66 if reported else 0, checked.stdout.split()), checked
 
 
 def start_server(placement, cases):

@@ -9,8 +9,9 @@ import subprocess
 from dataclasses import dataclass
 
 import pytest
-from rdmacm import PROGRAMS, build_cases, converse, event_cases
+from rdmacm import PROGRAMS, SOURCES, build_cases, converse, event_cases
 from support import REPOSITORY, Host, need, need_programs, need_root
+from support.cases import build_verbs_cases, cases_in
 
 SCRIPT = REPOSITORY / "tools/rxe-peer"
 NAMESPACE = f"veroce{os.getpid()}rxe"
@@ -133,9 +134,15 @@ def run_program(link, name):
 
 # It comes first: the guest does not finish these once the later tests have run in it.
 @only("linux-4")
-def test_linux_passes_our_cases_for_the_api(link, cases):
-    for case in event_cases():
-        link.start("server", f"env ADDRESS={{}} {cases} {case}").wait()
+def test_linux_passes_our_cases_for_the_api(link, cases, veroce):
+    marker = "Soft-RoCE 6.1 or rdma-core 44 lacks"
+    programs = {
+        cases: event_cases() + cases_in(SOURCES / "portability.c", before=marker),
+        build_verbs_cases(veroce): cases_in(REPOSITORY / "tests/verbs/arguments.c", before=marker),
+    }
+    for program, names in programs.items():
+        for case in names:
+            link.start("server", f"env ADDRESS={{}} SOFT_ROCE=1 {program} {case}").wait()
 
 
 @pytest.mark.parametrize("kind", ["rc", "uc", "ud", "srq"])

@@ -2,11 +2,11 @@
 
 import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
 from support import REPOSITORY, need, need_programs
+from support.cases import build_verbs_cases, cases_in
 from support.placements import CLEAN, LOSSY
 
 SOURCES = REPOSITORY / "tests/verbs"
@@ -24,24 +24,17 @@ NEEDS_A_LINK = "the_port_follows_the_link"
 ORDERING = ["last_byte", "flag_write", "empty_write_with_immediate", "atomic_write"]
 
 
-def cases_in(*files):
-    return [
-        name for file in files for name in re.findall(r"^CASE\((\w+)\)", (SOURCES / file).read_text(), re.M)
-    ]
+def cases_of(*files):
+    return [name for file in files for name in cases_in(SOURCES / file)]
 
 
-ONE_PROCESS = [case for case in cases_in("device.c", "memory.c", "queues.c") if case != NEEDS_A_LINK]
+ONE_PROCESS = [case for case in cases_of("device.c", "memory.c", "queues.c") if case != NEEDS_A_LINK]
 ONE_PROCESS += ["a_file_names_an_xrc_domain_for_every_context", "a_custom_allocator_gives_declines_or_fails"]
 
 
 @pytest.fixture(scope="module")
 def cases(veroce):
-    need_programs("cc")
-    need(Path("/usr/include/infiniband/verbs.h").exists(), "libibverbs-dev")
-    program = veroce.with_name("verbs-cases")
-    sources = sorted(SOURCES.glob("*.c"))
-    subprocess.run(["cc", "-O1", "-g", "-pthread", *sources, "-o", program, "-libverbs"], check=True)
-    return program
+    return build_verbs_cases(veroce)
 
 
 def run_both(placement, *words):
@@ -68,8 +61,9 @@ def test_case_at_full_speed(host, cases, case):
 
 
 def test_arguments_are_judged_as_by_linux(host, cases):
-    for case in cases_in("arguments.c"):
+    for case in cases_of("arguments.c"):
         host.run("veroce", "run", "--", cases, case)
+    host.run("veroce", "run", "--protocol", "rocev2", "--", cases, "a_query_gives_the_psns_that_come_next")
 
 
 @pytest.mark.parametrize(
@@ -88,7 +82,7 @@ def test_xrc_and_the_other_extensions(host, cases, way):
         "rocev2": ["--protocol", "rocev2"],
         "encrypted": ["--shared-memory", "off", "--key-file", "key"],
     }[way]
-    for case in cases_in("xrc.c", "extensions.c"):
+    for case in cases_of("xrc.c", "extensions.c"):
         host.run("veroce", "run", *options, "--", cases, case)
 
 
@@ -105,7 +99,7 @@ def test_transfers_are_clean_under_valgrind(placement, cases):
 
 @pytest.mark.parametrize(
     ("placement", "case"),
-    [(where, case) for where in CLEAN for case in cases_in("transfers.c", "event_loop.c")]
+    [(where, case) for where in CLEAN for case in cases_of("transfers.c", "event_loop.c")]
     + [(where, case) for where in LOSSY for case in ["rc_sizes", "xrc_sizes", *ORDERING]],
     indirect=["placement"],
 )

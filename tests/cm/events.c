@@ -213,10 +213,28 @@ static int set_switch(struct rdma_cm_id *id, int name, int value)
     return rdma_set_option(id, RDMA_OPTION_ID, name, &value, sizeof value);
 }
 
+/* All but the last of the clients' requests have found room in the backlog. */
+static void take_held_back_requests(struct pair *pair, struct rdma_cm_id **clients, int count)
+{
+    struct rdma_cm_id *servers[count];
+    /* By now the last has been dropped so often that its next try is far off. */
+    usleep(1400000);
+    for (int i = 0; i < count; i++) {
+        EQUAL(readable(pair->server_events->fd, 0), i < count - 1);
+        servers[i] = next(pair->server_events, RDMA_CM_EVENT_CONNECT_REQUEST).id;
+    }
+    for (int i = 0; i < count; i++) {
+        destroy(&servers[i]);
+        destroy(&clients[i]);
+    }
+    pair->client = NULL;
+    finish(pair);
+}
+
 CASE(a_backlog_holds_back_requests_until_the_program_takes_some)
 {
     struct pair pair = listen_in(RDMA_PS_TCP);
-    struct rdma_cm_id *clients[3], *servers[3];
+    struct rdma_cm_id *clients[3];
     destroy(&pair.listener);
     EQUAL(rdma_create_id(pair.server_events, &pair.listener, NULL, RDMA_PS_TCP), 0);
     EQUAL(rdma_bind_addr(pair.listener, pair.address->ai_dst_addr), 0);
@@ -226,18 +244,7 @@ CASE(a_backlog_holds_back_requests_until_the_program_takes_some)
         give_qp(clients[i] = pair.client);
         EQUAL(rdma_connect(pair.client, NULL), 0);
     }
-    pair.client = NULL;
-    /* By now the third has been dropped so often that its next try is far off. */
-    usleep(1400000);
-    for (int i = 0; i < 3; i++) {
-        EQUAL(readable(pair.server_events->fd, 0), i < 2);
-        servers[i] = next(pair.server_events, RDMA_CM_EVENT_CONNECT_REQUEST).id;
-    }
-    for (int i = 0; i < 3; i++) {
-        destroy(&servers[i]);
-        destroy(&clients[i]);
-    }
-    finish(&pair);
+    take_held_back_requests(&pair, clients, 3);
 }
 
 static int bind_to(struct rdma_cm_id *id, in_addr_t ip, int port)
@@ -287,7 +294,50 @@ CASE(disconnecting_a_listener_does_nothing)
 {
     struct pair pair = listen_in(RDMA_PS_TCP);
     EQUAL(rdma_disconnect(pair.listener), 0);
+    struct rdma_cm_id *wildcard = new_id(&pair, RDMA_PS_TCP);
+    EQUAL(rdma_listen(wildcard, 1), 0);
+    FAILS(rdma_disconnect(wildcard), EINVAL);
+    destroy(&wildcard);
     establish(&pair);
+    finish(&pair);
+}
+
+CASE(a_source_port_is_reserved_until_its_id_is_destroyed)
+{
+    struct pair pair = listen_in(RDMA_PS_TCP);
+    struct rdma_cm_id *other = new_id(&pair, RDMA_PS_TCP);
+    resolve(&pair);
+    struct sockaddr_storage source = pair.client->route.addr.src_storage;
+    FAILS(rdma_bind_addr(other, (struct sockaddr *)&source), EADDRINUSE);
+    destroy(&pair.client);
+    EQUAL(rdma_bind_addr(other, (struct sockaddr *)&source), 0);
+    destroy(&other);
+    finish(&pair);
+}
+
+/* Among so many that were chosen by chance, some would be the same. */
+CASE(source_ports_differ)
+{
+    struct pair pair = listen_in(RDMA_PS_TCP);
+    struct rdma_cm_id *ids[900];
+    static bool is_taken[1 << 16];
+    for (size_t i = 0; i < COUNT(ids); i++) {
+        resolve(&pair);
+        uint16_t port = rdma_get_src_port(ids[i] = pair.client);
+        CHECK(!is_taken[port]);
+        is_taken[port] = true;
+    }
+    for (size_t i = 0; i < COUNT(ids); i++)
+        destroy(&ids[i]);
+    pair.client = NULL;
+    finish(&pair);
+}
+
+CASE(a_path_lives_half_as_long_as_the_ack_timeout)
+{
+    struct pair pair = listen_in(RDMA_PS_TCP);
+    establish(&pair);
+    EQUAL(pair.client->route.path_rec->packet_life_time + 1, attributes_of(pair.client->qp).timeout);
     finish(&pair);
 }
 
@@ -379,6 +429,25 @@ CASE(what_is_left_out_says_so)
     struct pair pair = listen_in(RDMA_PS_UDP);
     FAILS(rdma_create_id(NULL, &pair.client, NULL, RDMA_PS_IPOIB), EOPNOTSUPP);
     finish(&pair);
+}
+
+/* $ADDRESS and 127.0.0.1 are on two devices. */
+CASE(a_wildcard_listener_has_one_backlog)
+{
+    struct pair pair = listen_in(RDMA_PS_TCP);
+    struct rdma_cm_id *clients[2];
+    destroy(&pair.listener);
+    EQUAL(rdma_create_id(pair.server_events, &pair.listener, NULL, RDMA_PS_TCP), 0);
+    EQUAL(bind_to(pair.listener, INADDR_ANY, 7502) || rdma_listen(pair.listener, 1), 0);
+    for (int i = 0; i < 2; i++) {
+        resolve(&pair);
+        give_qp(clients[i] = pair.client);
+        EQUAL(rdma_connect(pair.client, NULL), 0);
+        CHECK(readable(pair.server_events->fd, 60000));
+        ((struct sockaddr_in *)pair.address->ai_dst_addr)->sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+    }
+    CHECK(clients[0]->verbs != clients[1]->verbs);
+    take_held_back_requests(&pair, clients, 2);
 }
 
 /* The fewest over a while, since a ring's reader closes its end only when it notices that the writer has gone. */

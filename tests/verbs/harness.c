@@ -72,7 +72,7 @@ static void add_xrc_target(struct end *end) {
 }
 
 struct end open_end(struct shape shape) {
-    struct end end = {.context = open_context(), .gid_index = shape.gid_index};
+    struct end end = {.context = open_context(), .gid_index = shape.gid_index ?: CHOICE(0, 1)};
     struct ibv_port_attr port;
     EQUAL(ibv_query_port(end.context, 1, &port), 0);
     end.mtu = 128 << port.active_mtu;
@@ -84,6 +84,10 @@ struct end open_end(struct shape shape) {
         .wc_flags = IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP |
                     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK,
     };
+    struct ibv_device_attr_ex device;
+    EQUAL(ibv_query_device_ex(end.context, NULL, &device), 0);
+    if (!device.completion_timestamp_mask)
+        cq.wc_flags = IBV_WC_STANDARD_FLAGS;
     CHECK(end.cq_ex = ibv_create_cq_ex(end.context, &cq));
     end.cq = ibv_cq_ex_to_cq(end.cq_ex);
     CHECK(end.buffer = calloc(1, BUFFER));

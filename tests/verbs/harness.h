@@ -12,6 +12,8 @@
 #define EQUAL(found, wanted) equal(__FILE__, __LINE__, #found, (long long)(found), (long long)(wanted))
 /* The call returns a null pointer and sets errno. */
 #define REFUSED(call, number) (errno = 0, CHECK(!(call)), EQUAL(errno, number))
+/* What providers choose for themselves: veroce's value, or with $SOFT_ROCE set, that of Soft-RoCE. */
+#define CHOICE(veroce, soft_roce) (getenv("SOFT_ROCE") ? (soft_roce) : (veroce))
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 /* Defines a case, which runs when its name is the program's first argument. */

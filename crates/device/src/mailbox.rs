@@ -52,6 +52,10 @@ impl<T> Mailbox<T> {
         }
     }
 
+    pub fn len(&self) -> usize {
+        self.lock().len()
+    }
+
     /// Takes no more events.
     pub fn close(&self) {
         self.is_closed.store(true, Relaxed);

@@ -182,6 +182,13 @@ impl QueuePair {
             .map_or(QpAttributes::to(QpState::Error), |engine| engine.endpoint.qp(self.key).attributes())
     }
 
+    /// The same, with the PSNs that it has come to in place of its first ones.
+    #[doc(hidden)]
+    pub fn current_attributes(&self) -> QpAttributes {
+        let engine = self.lock();
+        engine.map_or(QpAttributes::to(QpState::Error), |it| it.endpoint.qp(self.key).current_attributes())
+    }
+
     /// Its state.
     pub fn state(&self) -> QpState {
         self.attributes().state.unwrap_or_default()

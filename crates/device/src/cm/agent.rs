@@ -10,6 +10,7 @@ use veroce_wire::Service;
 use veroce_wire::cm::{CommId, Mad, Message, PortSpace, RejectReason, ServiceId, SidrStatus};
 
 use super::Request;
+use super::backlog::{Backlog, Place};
 use crate::engine::random;
 use crate::testing::Action;
 use crate::{Error, Interface};
@@ -24,14 +25,16 @@ type PortKey = (ServiceId, IpAddr);
 struct Reservation {
     on_request: Option<Callback<Request>>,
     has_had_early_request: bool,
-    /// The most requests that may wait to be adopted, and how many do.
-    backlog: usize,
-    awaited: usize,
+    backlog: Backlog,
 }
 
 enum Owner {
     /// A request that its listener has yet to adopt, and what has happened to it since.
-    Awaited(PortKey, Vec<Event>),
+    Awaited {
+        port: PortKey,
+        missed: Vec<Event>,
+        _place: Place,
+    },
     Adopted(Callback<Event>),
 }
 
@@ -61,13 +64,20 @@ impl Agent {
         Ok(Self { cm, ports: BTreeMap::new(), owners: HashMap::new(), dropped: HashSet::new() })
     }
 
-    /// Whether this is the first request for a port that is bound and does not listen yet. Servers such as
-    /// qperf's announce their port before they listen, so that one is left for its sender to repeat.
-    pub fn is_early(&mut self, mad: &[u8]) -> bool {
-        let Ok(Mad { message: Message::Req(request), .. }) = Mad::parse(mad) else { return false };
-        let from = self.ports.range_mut((request.service_id, Ipv4Addr::UNSPECIFIED.into())..);
-        from.take_while(|(key, _)| key.0 == request.service_id).any(|(_, port)| {
-            port.on_request.is_none() && !std::mem::replace(&mut port.has_had_early_request, true)
+    /// Readies the ports that a message asks for, whose backlogs other devices may have used. Says whether to go on
+    /// with it: the first request for a port that is bound and does not listen yet is left for its sender to repeat,
+    /// since servers such as qperf's announce their port before they listen.
+    pub fn prepare_for(&mut self, mad: &[u8]) -> bool {
+        let (service, connects) = match Mad::parse(mad).map(|mad| mad.message) {
+            Ok(Message::Req(request)) => (request.service_id, true),
+            Ok(Message::SidrReq(request)) => (request.service_id, false),
+            _ => return true,
+        };
+        let Some(space) = service.port_space() else { return true };
+        let from = self.ports.range_mut((service, Ipv4Addr::UNSPECIFIED.into())..);
+        from.take_while(|(key, _)| key.0 == service).all(|(&(_, ip), port)| {
+            self.cm.set_room(space, (ip, service.port()).into(), port.backlog.room());
+            !connects || port.on_request.is_some() || std::mem::replace(&mut port.has_had_early_request, true)
         })
     }
 
@@ -89,11 +99,6 @@ impl Agent {
             };
             _ = self.cm.reject(now, id, RejectReason(reason), &[]);
             self.cm.release(now, id);
-            if let Event::Requested { listener, route, .. } = event
-                && let Some(port) = self.ports.get(&key(route.space, listener))
-            {
-                self.cm.set_room(route.space, listener, port.backlog.saturating_sub(port.awaited));
-            }
         }
     }
 
@@ -123,16 +128,18 @@ impl Agent {
         match (event, self.owners.get_mut(&id)) {
             (Event::Disconnected, _) if self.dropped.contains(&id) => {}
             (Event::Requested { listener, route, offer }, _) => {
-                let key = key(route.space, listener);
-                self.owners.insert(id, Owner::Awaited(key, Vec::new()));
-                if let Some(Reservation { on_request: Some(report), awaited, .. }) = self.ports.get_mut(&key)
+                let port = key(route.space, listener);
+                if let Some(Reservation { on_request: Some(report), backlog, .. }) = self.ports.get_mut(&port)
                 {
-                    *awaited += 1;
+                    self.owners.insert(
+                        id,
+                        Owner::Awaited { port, missed: Vec::new(), _place: backlog.take_place() },
+                    );
                     report(Request { id, route, offer });
                 }
             }
             (event, Some(Owner::Adopted(report))) => report(event),
-            (event, Some(Owner::Awaited(_, missed))) => missed.push(event),
+            (event, Some(Owner::Awaited { missed, .. })) => missed.push(event),
             (_, None) => {}
         }
     }
@@ -147,13 +154,12 @@ impl Agent {
         space: PortSpace,
         address: SocketAddr,
         service: Service,
-        backlog: usize,
+        backlog: Backlog,
         report: Callback<Request>,
     ) {
         if let Some(port) = self.ports.get_mut(&key(space, address)) {
             (port.on_request, port.backlog) = (Some(report), backlog);
             self.cm.listen(space, address, service);
-            self.cm.set_room(space, address, backlog.saturating_sub(port.awaited));
         }
     }
 
@@ -162,8 +168,9 @@ impl Agent {
         let key = key(space, address);
         if self.ports.remove(&key).is_some_and(|port| port.on_request.is_some()) {
             self.cm.unlisten(space, address);
-            for (id, _) in
-                self.owners.extract_if(|_, owner| matches!(owner, Owner::Awaited(port, _) if *port == key))
+            for (id, _) in self
+                .owners
+                .extract_if(|_, owner| matches!(owner, Owner::Awaited { port, .. } if *port == key))
             {
                 self.cm.release(now, id);
             }
@@ -171,15 +178,7 @@ impl Agent {
     }
 
     pub(super) fn adopt(&mut self, id: CommId, mut report: Callback<Event>) {
-        if let Some(Owner::Awaited(key @ (service, ip), missed)) = self.owners.remove(&id) {
-            if let (Some(port), Some(space)) = (self.ports.get_mut(&key), service.port_space()) {
-                port.awaited = port.awaited.saturating_sub(1);
-                self.cm.set_room(
-                    space,
-                    (ip, service.port()).into(),
-                    port.backlog.saturating_sub(port.awaited),
-                );
-            }
+        if let Some(Owner::Awaited { missed, .. }) = self.owners.remove(&id) {
             missed.into_iter().for_each(&mut report);
         }
         self.owners.insert(id, Owner::Adopted(report));

@@ -11,7 +11,7 @@ use veroce_wire::cm::{CommId, ServiceId};
 use veroce_wire::{ROCEV2_PORT, Service};
 
 use super::agent::{EPHEMERAL, ephemeral_port};
-use super::{ConnectError, Event, Offer, PortSpace, Proposal, RejectReason, Route, Terms};
+use super::{Backlog, ConnectError, Event, Offer, PortSpace, Proposal, RejectReason, Route, Terms};
 use crate::net::{PortClaim, Sharing};
 use crate::{Device, Error, NetError};
 
@@ -45,6 +45,27 @@ impl Port {
     #[doc(hidden)]
     pub fn bind_shared(device: &Device, space: PortSpace, address: SocketAddr) -> Result<Self, Error> {
         Self::reserve(device, space, address, Sharing::Shared)
+    }
+
+    /// Reserves a port for the active side of a connection, which cannot listen. It gives up soon, where [`bind`](Self::bind) tries every port.
+    #[doc(hidden)]
+    pub fn bind_source(device: &Device, space: PortSpace, address: IpAddr) -> Option<Self> {
+        const TRIES: usize = 32;
+        let engine = device.lock().ok()?;
+        let (port, claim) = std::iter::repeat_with(ephemeral_port).take(TRIES).find_map(|port| {
+            Some((
+                port,
+                engine.resources.network.group.claim_source_port(ServiceId::new(space, port), address)?,
+            ))
+        })?;
+        let address = SocketAddr::new(address, port);
+        Some(Self {
+            device: device.clone(),
+            space,
+            address,
+            sharing: Sharing::Exclusive,
+            _claims: vec![claim],
+        })
     }
 
     /// If any process has this port on this address, whether it has it on all addresses.
@@ -103,14 +124,16 @@ impl Port {
         service: Service,
         report: impl FnMut(Request) + Send + 'static,
     ) -> Result<(), Error> {
-        self.listen_with_backlog(service, BACKLOG, report)
+        self.listen_with_backlog(service, Backlog::new(BACKLOG), report)
     }
 
-    /// The same, with at most `backlog` requests waiting to be adopted. The senders of others try again.
+    /// The same, with only as many requests waiting to be adopted as `backlog` has room for. The senders of others
+    /// try again.
+    #[doc(hidden)]
     pub fn listen_with_backlog(
         &self,
         service: Service,
-        backlog: usize,
+        backlog: Backlog,
         report: impl FnMut(Request) + Send + 'static,
     ) -> Result<(), Error> {
         let settings = self.device.settings();
@@ -181,6 +204,14 @@ impl Handshake {
         self.device
             .lock()
             .is_ok_and(|mut engine| engine.manage(|agent, _, _| agent.cm.has_timed_out(self.id)))
+    }
+
+    /// Whether it has accepted, and the peer has yet to confirm.
+    #[doc(hidden)]
+    pub fn is_unconfirmed(&self) -> bool {
+        self.device
+            .lock()
+            .is_ok_and(|mut engine| engine.manage(|agent, _, _| agent.cm.is_unconfirmed(self.id)))
     }
 
     /// Accepts a request. The QP must be ready by [`Terms::accepting`], as the peer may send at once.

@@ -5,11 +5,14 @@
 //! never block and report through callbacks, for event loops and for librdmacm.
 
 mod agent;
+mod backlog;
 mod blocking;
 mod error;
 mod handles;
 
 pub(crate) use agent::Agent;
+#[doc(hidden)]
+pub use backlog::Backlog;
 pub use blocking::{Connection, Incoming, Listener};
 pub use error::ConnectError;
 pub use handles::{Handshake, Port, Request, is_served, source_for};

@@ -64,7 +64,7 @@ impl Engine {
         self.empty_rings();
         self.before_management(packet.payload);
         if packet.header.bth.opcode == datagram_opcode() && packet.header.deth.qkey == QKEY {
-            if !self.resources.faults.is_cut_off && !self.agent.is_early(packet.payload) {
+            if !self.resources.faults.is_cut_off && self.agent.prepare_for(packet.payload) {
                 let faults = self.resources.faults.for_connections();
                 self.manage(|agent, now, _| {
                     agent.cm.receive(now, envelope, packet.payload);

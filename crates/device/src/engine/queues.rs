@@ -20,10 +20,13 @@ pub(crate) struct Reporter {
 }
 
 impl Reporter {
-    /// An event that nobody has read is not reported twice, which bounds the queue.
+    /// In a long queue an event replaces its unread copies, which bounds the queue of a program that reads none.
     pub fn report(&self, kind: EventKind) {
+        const LONG_QUEUE: usize = 1024;
         let event = Event { kind, tag: self.tag };
-        self.events.retain(|other| *other != event);
+        if self.events.len() >= LONG_QUEUE {
+            self.events.retain(|other| *other != event);
+        }
         self.events.push(event);
     }
 

@@ -5,7 +5,7 @@ pub(crate) mod plan;
 mod site;
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU16, Ordering::Relaxed};
 
 use veroce_proto::Settings;
 pub use veroce_proto::testing::*;
@@ -18,7 +18,7 @@ use crate::{Error, Interface};
 
 /// It starts true, so that the first call finds out whether it should be.
 static WATCHES_CALLS: AtomicBool = AtomicBool::new(true);
-static CHECKS: AtomicU8 = AtomicU8::new(0);
+static CHECKS: AtomicU16 = AtomicU16::new(0);
 static IS_QUIET: AtomicBool = AtomicBool::new(false);
 
 thread_local! {

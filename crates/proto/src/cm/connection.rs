@@ -131,6 +131,10 @@ impl Connection {
         matches!(self.state, State::Established)
     }
 
+    pub fn is_unconfirmed(&self) -> bool {
+        matches!(self.state, State::Accepted(_))
+    }
+
     pub fn is_disconnecting(&self) -> bool {
         matches!(self.state, State::Disconnecting(_))
     }

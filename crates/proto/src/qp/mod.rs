@@ -40,7 +40,7 @@ pub(crate) use link::{Link, PeerKey};
 use receive_queue::ReceiveQueue;
 use send_queue::SendQueue;
 use transport::{Heard, Transport};
-use veroce_wire::{DEFAULT_PKEY, Ecn, Envelope, Header, Qpn, Service};
+use veroce_wire::{DEFAULT_PKEY, Ecn, Envelope, Header, Psn, Qpn, Service};
 
 use crate::congestion::CongestionStatus;
 use crate::peer::Peer;
@@ -96,6 +96,8 @@ pub struct Qp {
     awaited_event: Option<Event>,
     /// In the error state: the acknowledgment to repeat for a peer that missed it.
     last_ack: Option<Box<Header>>,
+    /// In the error state: the PSN that its transport expected.
+    last_expected: Psn,
     host_wait: Option<Box<HostWait>>,
     idle: IdleWatch,
     messages_before: u32,
@@ -115,6 +117,7 @@ impl Qp {
             attributes,
             awaited_event: None,
             last_ack: None,
+            last_expected: Psn::default(),
             host_wait: None,
             idle: IdleWatch::default(),
             messages_before: 0,
@@ -151,6 +154,15 @@ impl Qp {
             protocol: Some(self.link.envelope.protocol),
             ..self.attributes
         }
+    }
+
+    /// The same, with the PSNs that it has come to in place of its first ones.
+    #[doc(hidden)]
+    pub fn current_attributes(&self) -> QpAttributes {
+        let mut now = self.attributes();
+        now.send_psn = now.send_psn.and(Some(self.queues.sends.next_psn()));
+        now.receive_psn = now.receive_psn.and(self.transport.expected().or(Some(self.last_expected)));
+        now
     }
 
     /// The network headers of its packets, once it is connected.

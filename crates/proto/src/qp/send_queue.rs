@@ -73,6 +73,11 @@ impl SendQueue {
             (psn, Msn::new(1) + messages, RqMsn::new(messages));
     }
 
+    /// The first PSN of the next request to start.
+    pub fn next_psn(&self) -> Psn {
+        self.next_psn
+    }
+
     /// Checks a request, apart from whether there is room for it, and returns its bytes.
     #[inline]
     pub fn check(&self, request: &SendRequest<'_>) -> Result<u32, PostError> {

@@ -135,6 +135,7 @@ impl Qp {
         let acks = self.transport.last_acks(cx, responders.map(|failure| failure.nak()));
         acks.iter().flatten().for_each(|ack| cx.send(cx.link.envelope.source_port, ack, Payload::NONE));
         self.last_ack = acks[0].map(Box::new);
+        self.last_expected = self.transport.expected().unwrap_or_default();
         self.transport.close(cx.peer, cx.host.pool());
         self.host_wait.take().into_iter().for_each(|wait| wait.release(cx.host.pool()));
         self.awaited_event = None;

@@ -71,6 +71,16 @@ impl Transport {
         }
     }
 
+    /// The PSN of the peer's next request packet in order.
+    pub fn expected(&self) -> Option<Psn> {
+        match self {
+            Self::Closed => None,
+            Self::Unreliable(unreliable) => Some(unreliable.expected()),
+            Self::GoBackN(rc) => Some(rc.expected()),
+            Self::Selective(rc) => Some(rc.expected()),
+        }
+    }
+
     /// After [`Heard::Flushing`]: the Flush, which need not be the packet that led to it.
     pub fn take_flush(&mut self, packet: &Incoming<'_>) -> Header {
         let held = if let Self::Selective(rc) = self { rc.take_flush() } else { None };

@@ -27,6 +27,10 @@ impl Unreliable {
         Self { sent: 0, expected, assembler: Assembler::Idle }
     }
 
+    pub fn expected(&self) -> Psn {
+        self.expected
+    }
+
     pub fn transmit(&mut self, cx: &mut Cx<'_, impl Host>, queues: &mut Queues) -> Result<bool, Failure> {
         let sends = &mut queues.sends;
         let Some(mut burst) = cx.peer.open(cx.now, cx.link, Load::Unacknowledged) else { return Ok(false) };

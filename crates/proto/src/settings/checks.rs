@@ -25,9 +25,11 @@ pub enum Check {
     UnackedEvent,
     /// Objects are left at exit.
     Leak,
+    /// A call works here and would not on Linux.
+    Portability,
 }
 
-const NAMES: [&str; 8] = [
+const NAMES: [&str; 9] = [
     "send-buffer",
     "memory-in-use",
     "cq-size",
@@ -36,6 +38,7 @@ const NAMES: [&str; 8] = [
     "attributes",
     "unacked-event",
     "leak",
+    "portability",
 ];
 
 impl fmt::Display for Check {
@@ -46,10 +49,10 @@ impl fmt::Display for Check {
 
 /// A set of [`Check`]s, written as `true`, `false`, `send-buffer,leak` or, for all but some, `-cq-size,-leak`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Checks(pub u8);
+pub struct Checks(pub u16);
 
 impl Checks {
-    const ALL: Self = Self(u8::MAX);
+    const ALL: Self = Self(u16::MAX);
 
     /// Whether any check is on.
     #[inline]
@@ -104,7 +107,7 @@ mod tests {
         let read = |text: &str| text.parse::<Checks>().map(|checks| checks.to_string());
         assert_eq!(read("ON").unwrap(), "true");
         assert_eq!(read("leak, Send_Buffer").unwrap(), "send-buffer,leak");
-        let most = "send-buffer,memory-in-use,unsignaled,no-receive,attributes,unacked-event";
+        let most = "send-buffer,memory-in-use,unsignaled,no-receive,attributes,unacked-event,portability";
         assert_eq!(read("-cq-size,-leak").unwrap(), most);
         assert!(read("-leek").unwrap_err().contains("`leek`; did you mean `leak`?"));
     }

@@ -190,6 +190,12 @@ impl Profile {
         self.file.as_deref()
     }
 
+    /// Whether it starts from a card's, and so has Linux's refusals too.
+    #[doc(hidden)]
+    pub fn is_card(&self) -> bool {
+        self.base != "none"
+    }
+
     /// Whether the devices have other names than veroce's.
     pub fn renames(&self) -> bool {
         self.name != "veroce0"

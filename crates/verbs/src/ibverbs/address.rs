@@ -13,6 +13,7 @@ use super::object::{Identity, Users, new_handle, object};
 use super::port::PORT;
 use crate::abi::*;
 use crate::calls::enter;
+use crate::check::linux_refuses;
 use crate::errno::{Errno, Result, or_errno, or_minus_one, or_null};
 use crate::explain::{During, invalid};
 use crate::export::export;
@@ -144,6 +145,14 @@ fn way_back(device: &Device, port: u8, wc: &ibv_wc, header: Option<&[u8; 40]>) -
         return Err(Errno(libc::EPROTONOSUPPORT));
     };
     if route.source.is_multicast() {
+        let help = "fill in the ibv_ah_attr yourself, with the sender's GID from the header";
+        linux_refuses(
+            device.settings(),
+            VERB,
+            Errno::INVALID,
+            "to find the way back from a multicast datagram",
+            help,
+        )?;
         let ours = device
             .interface()
             .addresses()

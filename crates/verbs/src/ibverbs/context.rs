@@ -109,7 +109,7 @@ pub unsafe extern "C" fn ibv_open_device(listed: *mut ibv_device) -> *mut ibv_co
                 // There is no kernel to command, but programs `dup` this before they ask to import it.
                 cmd_fd: async_fd,
                 async_fd,
-                num_comp_vectors: 1,
+                num_comp_vectors: cq::vectors() as c_int,
                 // This value says that a `verbs_context` surrounds it.
                 abi_compat: usize::MAX,
                 ..Default::default()

@@ -1,7 +1,8 @@
 //! Completion queues.
 
 use std::cell::{Cell, UnsafeCell};
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_int, c_long, c_void};
+use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -60,6 +61,13 @@ impl From<&Completion> for ibv_wc {
     }
 }
 
+/// One completion vector for each processor, as drivers ask for. All of them are alike.
+pub fn vectors() -> u32 {
+    // SAFETY: it has no precondition.
+    static COUNT: LazyLock<c_long> = LazyLock::new(|| unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) });
+    (*COUNT).max(1) as u32
+}
+
 /// Makes a queue whose header is `c`, with its context, channel and depth filled in.
 ///
 /// # Safety
@@ -70,8 +78,9 @@ pub unsafe fn create(mut c: ibv_cq_ex, vector: u32, parent: Option<&Pd>) -> Resu
     // SAFETY: the caller's promise.
     let (context, channel) =
         unsafe { (Context::of(c.base.context), c.base.channel.cast::<Channel>().as_ref()) };
-    if vector != 0 {
-        return Err(invalid(VERB, format_args!("comp_vector is {vector}, and the device has only vector 0")));
+    if vector >= vectors() {
+        let reason = format!("comp_vector is {vector}, and must be below num_comp_vectors, {}", vectors());
+        return Err(invalid(VERB, reason));
     }
     if channel.is_some() {
         // SAFETY: the caller's promise.
@@ -80,7 +89,7 @@ pub unsafe fn create(mut c: ibv_cq_ex, vector: u32, parent: Option<&Pd>) -> Resu
         require_context(VERB, "completion channel", its, c.base.context).map_err(|_| Errno(libc::EBADF))?;
     }
     if let Some(parent) = parent {
-        require_context(VERB, "parent_domain", parent.c.context, c.base.context)?;
+        parent.judge_context(VERB, "parent_domain", c.base.context)?;
         if !parent.is_parent() {
             return Err(invalid(VERB, "parent_domain must come from ibv_alloc_parent_domain"));
         }
@@ -137,7 +146,7 @@ pub unsafe extern "C" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
         // SAFETY: the verbs contract, and neither a QP nor an event uses it.
         unsafe {
             Cq::named("ibv_destroy_cq", cq)?.users.require_none()?;
-            Cq::of(cq).entry.withdraw();
+            Cq::of(cq).entry.withdraw("ibv_destroy_cq");
             let channel = (*cq).channel.cast::<Channel>().as_ref();
             channel.inspect(|channel| _ = channel.refcnt().fetch_sub(1, Relaxed));
             Cq::free(cq);

@@ -10,7 +10,7 @@ use veroce_device::Error;
 use super::Context;
 use super::domain::Pd;
 use super::memory::register;
-use super::object::{Users, new_handle, object, require_context};
+use super::object::{Users, new_handle, object};
 use crate::abi::*;
 use crate::errno::{Errno, Result, or_errno, or_null};
 use crate::explain::{During, invalid};
@@ -131,7 +131,7 @@ pub unsafe extern "C" fn reg_dm_mr(
             return Err(invalid(VERB, "device memory needs IBV_ACCESS_ZERO_BASED"));
         }
         // SAFETY: the verbs contract.
-        require_context(VERB, "dm", dm.c.context, unsafe { Pd::named(VERB, pd) }?.c.context)?;
+        unsafe { Pd::named(VERB, pd) }?.judge_context(VERB, "dm", dm.c.context)?;
         let start = dm.part(VERB, offset, len)?;
         // SAFETY: the verbs contract, and the buffer is not freed while it has a user.
         unsafe { register(pd, start.cast(), len, 0, flags, Some(dm.users.clone())) }

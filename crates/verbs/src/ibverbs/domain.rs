@@ -6,7 +6,7 @@ use veroce_device::ProtectionDomain;
 
 use super::Context;
 use super::allocator::{Allocation, Allocator, Resource};
-use super::object::{Identity, Users, new_handle, object, require_context};
+use super::object::{Identity, ONE_CONTEXT, Users, new_handle, object};
 use crate::abi::*;
 use crate::calls::enter;
 use crate::errno::{Errno, Result, or_errno, or_null};
@@ -27,6 +27,16 @@ pub struct Pd {
 object!(Pd starts with ibv_pd, identity);
 
 impl Pd {
+    /// For a call that joins the domain to `context`, or to an object of it. Linux looks each handle up in one
+    /// context, where it finds nothing or the wrong object.
+    pub fn judge_context(&self, verb: &'static str, what: &str, context: *mut ibv_context) -> Result<()> {
+        if context == self.c.context {
+            return Ok(());
+        }
+        let what = format_args!("a {what} of another context, or takes it for another object");
+        crate::check::linux_refuses(self.inner.device().settings(), verb, Errno::INVALID, what, ONE_CONTEXT)
+    }
+
     pub fn is_parent(&self) -> bool {
         !self.wraps.is_empty()
     }
@@ -94,8 +104,8 @@ pub unsafe extern "C" fn alloc_parent_domain(
             return Err(Errno::UNSUPPORTED);
         }
         let (pd, td) = (Pd::named(VERB, (*attr).pd)?, (*attr).td.cast::<Td>().as_ref());
-        require_context(VERB, "pd", pd.c.context, context)?;
-        td.map_or(Ok(()), |td| require_context(VERB, "td", td.c.context, context))?;
+        pd.judge_context(VERB, "pd", context)?;
+        td.map_or(Ok(()), |td| pd.judge_context(VERB, "td", td.c.context))?;
         let mut allocator = None;
         if has(IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS) {
             let (allocate, free) = (*attr)

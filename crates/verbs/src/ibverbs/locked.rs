@@ -35,8 +35,7 @@ impl Locked {
                 "raise `ulimit -l` as a card would need, or add locked_memory=unlimited to the profile",
             ),
         };
-        // SAFETY: it has no precondition.
-        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
+        let page = page_size();
         let span = (address as u64 % page).saturating_add(len as u64);
         let (bytes, process) = (span.div_ceil(page).saturating_mul(page), std::process::id());
         let mut total = lock(&TOTAL);
@@ -63,6 +62,11 @@ impl Drop for Locked {
             total.0 = total.0.saturating_sub(self.bytes);
         }
     }
+}
+
+pub fn page_size() -> u64 {
+    // SAFETY: it has no precondition.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
 }
 
 fn ulimit() -> u64 {

@@ -7,10 +7,11 @@ use veroce_device::{Error, ForeignRegion, MemoryWindow, WindowType};
 use veroce_proto::{Access, Sge};
 
 use super::domain::Pd;
-use super::locked::Locked;
-use super::object::{Identity, Users, new_handle, object, require_context};
+use super::locked::{Locked, page_size};
+use super::object::{Identity, Users, new_handle, object};
 use crate::abi::*;
 use crate::calls::enter;
+use crate::check::{judges_portability, linux_refuses};
 use crate::errno::{Errno, Result, or_errno, or_null};
 use crate::explain::{During, invalid};
 use crate::export::export;
@@ -49,6 +50,41 @@ fn access_of(verb: &str, flags: u32) -> Result<Access> {
     Access::from_bits(flags).ok_or_else(|| invalid(verb, format_args!("unknown access flags in {flags:#x}")))
 }
 
+/// The rules of Linux's `ib_uverbs_reg_mr` and `ib_umem_get`, for host memory.
+///
+/// # Safety
+/// As for [`register`].
+unsafe fn judge_portability(
+    pd: &Pd,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    access: Access,
+) -> Result<()> {
+    let refuse =
+        |errno, what, help| linux_refuses(pd.inner.device().settings(), "ibv_reg_mr", errno, what, help);
+    let offset = addr.addr() as u64 % page_size();
+    if iova % page_size() != offset {
+        let what = "an iova at another offset in its page than the address";
+        refuse(Errno::INVALID, what, "give both the same offset, or align both to a page")?;
+    }
+    if access.contains(Access::ON_DEMAND) {
+        return Ok(());
+    }
+    if length == 0 && offset == 0 {
+        refuse(Errno::INVALID, "a region of no pages", "register nothing, and post with num_sge 0")?;
+    }
+    if access.contains(Access::BIND_WINDOW) && !access.contains(Access::LOCAL_WRITE) {
+        // SAFETY: the caller's promise. Nothing learns this region's key, which gives peers no right.
+        let as_writable = unsafe { pd.inner.register(addr.cast(), length, iova, Access::LOCAL_WRITE) };
+        if matches!(as_writable, Err(Error::Unmapped { .. })) {
+            let what = "IBV_ACCESS_MW_BIND on read-only memory";
+            refuse(Errno(libc::EFAULT), what, "leave the flag out, or map the memory writable")?;
+        }
+    }
+    Ok(())
+}
+
 /// # Safety
 /// `pd` is a domain of ours, and the memory stays mapped while it is registered.
 pub unsafe fn register(
@@ -67,6 +103,10 @@ pub unsafe fn register(
         let domain = Pd::named(VERB, pd)?;
         (domain, domain.inner.register(addr.cast(), length, iova, access).during(VERB)?)
     };
+    if backing.is_none() && judges_portability(domain.inner.device().settings()) {
+        // SAFETY: the caller's promise.
+        unsafe { judge_portability(domain, addr, length, iova, access) }?;
+    }
     let pinned = if backing.is_some() || access.contains(Access::ON_DEMAND) { 0 } else { length };
     let locked = Locked::take(VERB, domain.inner.device().settings(), addr.addr(), pinned)?;
     let (context, handle, key) = (domain.c.context, new_handle(), inner.key());
@@ -196,8 +236,8 @@ unsafe extern "C" fn ibv_rereg_mr(
         }
         // SAFETY: the verbs contract.
         unsafe {
-            let domain = &Pd::named(VERB, c.pd)?.inner;
-            require_context(VERB, "pd", (*c.pd).context, c.context)?;
+            Pd::named(VERB, c.pd)?.judge_context(VERB, "pd", c.context)?;
+            let domain = &Pd::of(c.pd).inner;
             // As in Linux, the new pages are counted before the old ones are let go.
             let pinned = if access.contains(Access::ON_DEMAND) { 0 } else { c.length };
             let relock = || Locked::take(VERB, domain.device().settings(), c.addr.addr(), pinned);

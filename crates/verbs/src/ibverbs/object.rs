@@ -91,9 +91,10 @@ pub fn require_context(
     if its == wanted {
         return Ok(());
     }
-    let help = "make all of them from one ibv_context; with librdmacm, that is id->verbs";
-    Err(invalid(verb, format_args!("the {what} belongs to another context\nhelp: {help}")))
+    Err(invalid(verb, format_args!("the {what} belongs to another context\nhelp: {ONE_CONTEXT}")))
 }
+
+pub const ONE_CONTEXT: &str = "make all of them from one ibv_context; with librdmacm, that is id->verbs";
 
 /// Counts the objects that depend on one, each of which keeps a clone.
 #[derive(Clone, Default)]
@@ -170,7 +171,7 @@ impl Entry {
     }
 
     /// Returns once no event points to the object.
-    pub fn withdraw(&self) {
+    pub fn withdraw(&self, verb: &'static str) {
         let address = lock(&self.directory.0).remove(&self.handle.into()).map_or(0, |(address, _)| address);
         let events = &self.unacknowledged;
         events.is_awaited.store(true, Relaxed);
@@ -179,6 +180,10 @@ impl Entry {
         }) {
             // The program may yet acknowledge them.
             std::mem::forget(Arc::clone(events));
+        }
+        if *lock(&events.count) < 0 {
+            let text = "more events were acknowledged than taken, so libibverbs would wait here for ever";
+            crate::check::report_unportable(verb, text, "acknowledge each event once");
         }
     }
 }

@@ -13,7 +13,7 @@ use super::Context;
 use super::allocator::{Allocation, Resource};
 use super::cq::Cq;
 use super::domain::Pd;
-use super::object::{Entry, Identity, Users, lock, object, require_context};
+use super::object::{Entry, Identity, Users, lock, object};
 use super::post::InlineBuffer;
 use super::qp_ex::{self, Staged};
 use super::srq::Srq;
@@ -106,8 +106,8 @@ fn spec_of(init: &ibv_qp_init_attr) -> Result<QpSpec> {
         other => return Err(invalid(VERB, format_args!("{other} is not a qp_type"))),
     });
     (spec.send_depth, spec.receive_depth) = (init.cap.max_send_wr, init.cap.max_recv_wr);
-    // A card's queue has room for one entry in each request, even if none was asked for.
-    spec.send_sges = init.cap.max_send_sge.max(spec.send_depth.min(1));
+    spec.send_sges = init.cap.max_send_sge;
+    // mlx5 has room for one entry in each receive request, even if none was asked for. It does not round up the sends'.
     spec.receive_sges = init.cap.max_recv_sge.max(spec.receive_depth.min(1));
     // Cards round this up, and programs lean on that: rdma_xclient asks for none, and sends 16 bytes.
     const LEAST_INLINE: u32 = 32;
@@ -151,10 +151,10 @@ unsafe fn create(
     };
     // SAFETY: the caller's promise.
     unsafe {
-        require_context(VERB, "send_cq", (*given.send_cq).context, domain.c.context)?;
-        require_context(VERB, "recv_cq", (*given.recv_cq).context, domain.c.context)?;
+        domain.judge_context(VERB, "send_cq", (*given.send_cq).context)?;
+        domain.judge_context(VERB, "recv_cq", (*given.recv_cq).context)?;
         if !given.srq.is_null() {
-            require_context(VERB, "srq", (*given.srq).context, domain.c.context)?;
+            domain.judge_context(VERB, "srq", (*given.srq).context)?;
         }
     }
     spec.inline = spec.inline.min(domain.inner.device().limits().inline).max(given.cap.max_inline_data);
@@ -298,7 +298,7 @@ pub unsafe extern "C" fn create_qp_ex(
         }
         let pd = if has(IBV_QP_INIT_ATTR_PD) { (*init).pd } else { std::ptr::null_mut() };
         if !pd.is_null() {
-            require_context(VERB, "pd", Pd::named(VERB, pd)?.c.context, context)?;
+            Pd::named(VERB, pd)?.judge_context(VERB, "pd", context)?;
         }
         create(pd, init.cast(), has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then(|| (*init).send_ops_flags))
     })
@@ -316,7 +316,7 @@ pub unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
             lock(&Qp::of(qp).siblings.0).remove(&qp.addr());
             // The kernel has destroyed the QP before rdma-core waits for its events to be acknowledged.
             Qp::of(qp).stop(1);
-            Qp::of(qp).entry.withdraw();
+            Qp::of(qp).entry.withdraw("ibv_destroy_qp");
             Qp::free(qp);
         }
         Ok(())

@@ -11,6 +11,8 @@ use super::address::{HOP_LIMIT, route_of, vector_of};
 use super::object::lock;
 use crate::abi::*;
 use crate::calls::enter;
+use crate::capabilities;
+use crate::check::{judges_portability, linux_refuses};
 use crate::errno::{Errno, Result, or_errno};
 use crate::explain::{During, invalid};
 use crate::export::export;
@@ -114,6 +116,24 @@ fn check_state_bits(qp: &Qp, changes: &QpAttributes, mask: u32) -> Result<()> {
     Err(invalid(VERB, format_args!("going from {from} to {to} does not take {refused}")))
 }
 
+fn judge_portability(qp: &Qp, changes: &QpAttributes) -> Result<()> {
+    const PRIVILEGED_QKEY: u32 = 1 << 31;
+    const CAP_NET_RAW: u64 = 1 << 13;
+    let settings = qp.inner.domain().device().settings();
+    if !judges_portability(settings) {
+        return Ok(());
+    }
+    if changes.state == Some(QpState::Error) && qp.inner.state() == QpState::Reset {
+        let help = "leave it in RESET, where it has nothing to flush";
+        linux_refuses(settings, VERB, Errno::INVALID, "to move a QP from RESET to ERR", help)?;
+    }
+    if changes.qkey.is_some_and(|qkey| qkey & PRIVILEGED_QKEY != 0) && !capabilities::has(CAP_NET_RAW) {
+        let what = "a qkey with its highest bit set, unless the program has CAP_NET_RAW";
+        linux_refuses(settings, VERB, Errno(libc::EPERM), what, "choose a qkey below 0x80000000")?;
+    }
+    Ok(())
+}
+
 pub unsafe extern "C" fn ibv_modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int) -> c_int {
     or_errno(|| {
         enter(VERB)?;
@@ -131,6 +151,7 @@ pub unsafe extern "C" fn ibv_modify_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, 
             let help = "wait for IBV_EVENT_SQ_DRAINED, or until ibv_query_qp gives no sq_draining";
             return Err(invalid(VERB, format_args!("the send queue is still draining\nhelp: {help}")));
         }
+        judge_portability(qp, &changes)?;
         qp.inner.modify(&changes).during(VERB)?;
         if let Some(route) = changes.route {
             // Linux keeps no LID for RoCE, and takes the hop limit from the routing table.
@@ -154,7 +175,7 @@ unsafe extern "C" fn ibv_query_qp(
         // SAFETY: the verbs contract.
         let qp = unsafe { Qp::named("ibv_query_qp", qp) }?;
         let (cap, sq_draining) = (qp.inner.spec().into(), qp.inner.is_draining().into());
-        let attributes = qp.inner.attributes();
+        let attributes = qp.inner.current_attributes();
         let found = ibv_qp_attr::from_attributes(qp.inner.domain().device(), &attributes);
         let given = lock(&qp.vector).filter(|(route, _)| Some(*route) == attributes.route);
         let ah_attr = given.map_or(found.ah_attr, |(_, vector)| vector);

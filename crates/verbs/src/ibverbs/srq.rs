@@ -100,7 +100,8 @@ pub unsafe extern "C" fn create_srq_ex(
         };
         let pd = if mask & IBV_SRQ_INIT_ATTR_PD == 0 { std::ptr::null_mut() } else { (*init).pd };
         if !pd.is_null() {
-            require_context(CREATE, "pd", Pd::named(CREATE, pd)?.c.context, context)?;
+            let domain = Pd::named(CREATE, pd)?;
+            domain.judge_context(CREATE, "pd", context)?;
         }
         create(pd, ibv_srq_init_attr { srq_context: (*init).srq_context, attr: (*init).attr }, xrc)
             .inspect(|&srq| (*init).attr.max_sge = Srq::of(srq).max_sge)
@@ -118,7 +119,7 @@ pub unsafe extern "C" fn ibv_destroy_srq(srq: *mut ibv_srq) -> c_int {
         // SAFETY: the verbs contract, and neither a QP nor an event uses it.
         unsafe {
             Srq::named("ibv_destroy_srq", srq)?.users.require_none()?;
-            Srq::of(srq).entry.withdraw();
+            Srq::of(srq).entry.withdraw("ibv_destroy_srq");
             Srq::free(srq);
         }
         Ok(())

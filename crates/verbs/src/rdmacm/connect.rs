@@ -13,6 +13,7 @@ use super::channel::Notice;
 use super::id::{Id, Phase, State};
 use crate::abi::{IBV_EVENT_COMM_EST, IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_XRC_SEND};
 use crate::calls::enter;
+use crate::check::{judges_portability, report_unportable};
 use crate::errno::{Errno, Result, or_minus_one};
 use crate::explain::invalid;
 
@@ -121,9 +122,25 @@ impl Id {
         // As in rdma-core, the QP is flushed whatever the id's state.
         self.flush_qp();
         if state.phase == Phase::Listening {
-            return Ok(());
+            // One on a wildcard address has no device.
+            return state.adapter.map(drop).ok_or(Errno::INVALID);
         }
         let handshake = state.handshake()?;
+        if let Some(settings) = state.adapter.map(|adapter| adapter.device.settings())
+            && judges_portability(settings)
+            && handshake.is_unconfirmed()
+        {
+            let text =
+                "the connection is not established yet, so Linux would only flush the QP, and tell no peer";
+            report_unportable(
+                "rdma_disconnect",
+                text,
+                "wait for RDMA_CM_EVENT_ESTABLISHED, or destroy the id",
+            );
+            if settings.profile.is_card() {
+                return Ok(());
+            }
+        }
         // As in Linux, it is no error to disconnect what was asked for and never came to be connected.
         let awaits_event =
             handshake.disconnect().is_ok() && state.phase != Phase::Ended && !self.is_datagram();

@@ -10,7 +10,7 @@ use std::ptr;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 
-use veroce_device::cm::{Handshake, Port, PortSpace, Route};
+use veroce_device::cm::{Backlog, Handshake, Port, PortSpace, Route};
 
 use super::abi::*;
 use super::adapter::Adapter;
@@ -68,7 +68,7 @@ pub struct State {
     pub path: Box<ibv_sa_path_rec>,
     /// One for each device and family that the local address covers, with its interface's index.
     pub ports: Vec<(u32, Port)>,
-    pub backlog: usize,
+    pub backlog: Backlog,
     /// The ports are reserved along with other ids that reuse an address, and so cannot listen.
     pub shares_port: bool,
     pub handshake: Option<Handshake>,

@@ -14,6 +14,7 @@ use super::id::{Id, Phase, State};
 use super::sockaddr;
 use crate::abi::ibv_ah_attr;
 use crate::calls::enter;
+use crate::check::linux_refuses;
 use crate::errno::{Errno, Result, or_minus_one};
 use crate::ibverbs::{Qp, vector_of};
 
@@ -49,6 +50,10 @@ impl Id {
             return Err(Errno::INVALID);
         }
         state.way_to(group)?;
+        if let Some(adapter) = state.adapter.filter(|_| state.phase == Phase::RouteResolved) {
+            let (what, help) = ("to join a group after rdma_resolve_route", "leave that call out");
+            linux_refuses(adapter.device.settings(), "rdma_join_multicast", Errno::INVALID, what, help)?;
+        }
         state.memberships.push(Membership { group, receives, context: context.expose_provenance() });
         drop(state);
         self.notify(Notice::Joined(group));

@@ -5,7 +5,7 @@ use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
-use veroce_device::cm::{self, Port, Route};
+use veroce_device::cm::{self, Backlog, Port, Proposal, Route};
 use veroce_device::{Device, Error, Mtu};
 use veroce_proto::cm::BACKLOG;
 use veroce_wire::{DEFAULT_PKEY, Service};
@@ -59,6 +59,8 @@ impl Id {
 
     pub fn set_path(&self, state: &mut State, mtu: Mtu) {
         let gids = self.fields().route.gids;
+        let usual = state.terms().map_or(Proposal::new(Service::Rc).ack_timeout, |terms| terms.ack_timeout);
+        let ack_timeout = state.options.ack_timeout.unwrap_or(usual.0);
         *state.path = ibv_sa_path_rec {
             dgid: gids.dgid,
             sgid: gids.sgid,
@@ -69,6 +71,10 @@ impl Id {
             pkey: DEFAULT_PKEY,
             mtu_selector: EXACTLY,
             mtu: mtu.code(),
+            rate_selector: EXACTLY,
+            packet_life_time_selector: EXACTLY,
+            // Half the ACK timeout, which a program that connects its own QP derives from it.
+            packet_life_time: ack_timeout.saturating_sub(1),
             ..ibv_sa_path_rec::default()
         };
         self.set_fields(|c| (c.route.path_rec, c.route.num_paths) = (&raw mut *state.path, 1));
@@ -152,8 +158,11 @@ impl Id {
             state.ports.clear();
             self.reserve(state, local, false).inspect_err(|_| _ = self.reserve(state, local, true))?;
         }
-        state.backlog = backlog;
-        state.ports.iter().try_for_each(|(interface, port)| self.take_requests(*interface, port, backlog))?;
+        state.backlog = Backlog::new(backlog);
+        state
+            .ports
+            .iter()
+            .try_for_each(|(interface, port)| self.take_requests(*interface, port, &state.backlog))?;
         state.phase = Phase::Listening;
         self.follow_interfaces();
         Ok(())
@@ -163,10 +172,10 @@ impl Id {
         self: &Arc<Self>,
         interface: u32,
         port: &Port,
-        backlog: usize,
+        backlog: &Backlog,
     ) -> std::result::Result<(), Error> {
         let (id, service) = (self.clone(), if self.is_datagram() { Service::Ud } else { Service::Rc });
-        port.listen_with_backlog(service, backlog, move |request| {
+        port.listen_with_backlog(service, backlog.clone(), move |request| {
             id.notify(Notice::Request(interface, request))
         })
     }
@@ -176,7 +185,7 @@ impl Id {
         let (Some(local), interface) = (state.local, device.interface().index()) else { return Ok(()) };
         for ip in wildcards(state, local) {
             let port = Port::bind(device, self.space(), SocketAddr::new(ip, local.port()))?;
-            self.take_requests(interface, &port, state.backlog)?;
+            self.take_requests(interface, &port, &state.backlog)?;
             state.ports.push((interface, port));
         }
         Ok(())
@@ -191,7 +200,7 @@ impl Id {
                 "the source and the destination are of different families",
             ));
         }
-        // An active side's port only informs the peer, so one that we choose needs no reservation.
+        // A port of our choosing is reserved later, on the one device that the route takes.
         if let Some(source) = source.filter(|source| source.port() != 0 && self.state().phase == Phase::New) {
             self.bind(source)?;
         } else if let Some(source) = source.filter(|it| !it.ip().is_unspecified() && !it.ip().is_loopback()) {
@@ -205,10 +214,21 @@ impl Id {
             ));
         }
         let notice = match self.find_route(state.local.or(source), canonical(remote)) {
-            Ok((adapter, route)) => {
+            Ok((adapter, mut route)) => {
+                // Servers tell their clients apart by it. As in Linux, connections go on when the ports run out.
+                if state.ports.is_empty()
+                    && let Some(port) = Port::bind_source(&adapter.device, self.space(), route.local.ip())
+                {
+                    route.local.set_port(port.address().port());
+                    state.ports.push((adapter.index, port));
+                }
                 self.set_route(&mut state, adapter, route);
                 state.phase = Phase::AddressResolved;
                 Notice::Local(RDMA_CM_EVENT_ADDR_RESOLVED, 0)
+            }
+            // Linux asks the routing table within the call.
+            Err(errno @ Errno(libc::ENETUNREACH | libc::EHOSTUNREACH)) if poses_as_card() => {
+                return Err(errno);
             }
             Err(Errno(errno)) => Notice::Local(RDMA_CM_EVENT_ADDR_ERROR, -errno),
         };
@@ -291,6 +311,10 @@ fn check_scope(address: SocketAddr) -> Result<()> {
 fn may_bind_any_port() -> bool {
     const CAP_NET_BIND_SERVICE: u64 = 1 << 10;
     crate::capabilities::has(CAP_NET_BIND_SERVICE)
+}
+
+fn poses_as_card() -> bool {
+    all_devices().is_ok_and(|devices| devices.iter().any(|device| device.settings.profile.is_card()))
 }
 
 fn binds_ipv6_only() -> bool {

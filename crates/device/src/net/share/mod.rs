@@ -203,6 +203,10 @@ impl Group {
         self.ports.claim(service, address, sharing)
     }
 
+    pub fn claim_source_port(&self, service: ServiceId, address: IpAddr) -> Option<PortClaim> {
+        self.ports.claim_source(service, address)
+    }
+
     pub fn port_holder(&self, service: ServiceId, address: IpAddr) -> Option<PortHolder> {
         self.ports.holder(service, address)
     }

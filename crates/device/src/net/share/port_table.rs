@@ -92,10 +92,27 @@ impl PortTable {
             state.unlock(&bytes);
             return Err(outcome.map_or_else(NetError::cannot("claim a port"), |_| in_use));
         }
+        Ok(self.record(&mut state, bytes, sharing))
+    }
+
+    /// Claims a port that will never listen. The kernel walks a file's locks for each new one, so a process that
+    /// has many keeps further ones only from itself.
+    pub fn claim_source(self: &Arc<Self>, service: ServiceId, address: IpAddr) -> Option<PortClaim> {
+        const MOST_LOCKS: usize = 256;
+        if self.state().claims.len() < MOST_LOCKS {
+            return self.claim(service, address, Sharing::Exclusive).ok();
+        }
+        let (mut state, bytes) = (self.state(), bytes_of(service, address, self.slot));
+        let is_free = state.overlapping(&bytes).next().is_none()
+            && state.files().all(|file| file.holder(&bytes).is_none());
+        is_free.then(|| self.record(&mut state, bytes, Sharing::Exclusive))
+    }
+
+    fn record(self: &Arc<Self>, state: &mut State, bytes: Range<i64>, sharing: Sharing) -> PortClaim {
         state.serial += 1;
         let key = (bytes.start, state.serial);
         state.claims.insert(key, (bytes, sharing));
-        Ok(PortClaim { table: Arc::clone(self), key })
+        PortClaim { table: Arc::clone(self), key }
     }
 
     /// Who has the port on this address, or on any of a wildcard's family.

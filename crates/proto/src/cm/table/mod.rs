@@ -185,6 +185,12 @@ impl Cm {
         self.connections.get(&id).is_some_and(|connection| connection.has_timed_out)
     }
 
+    /// Whether we have accepted a request, and the peer has yet to confirm our reply.
+    #[doc(hidden)]
+    pub fn is_unconfirmed(&self, id: CommId) -> bool {
+        self.connections.get(&id).is_some_and(Connection::is_unconfirmed)
+    }
+
     /// The protocol for a QP that its program connects by hand: what an open connection agreed with that
     /// QP, or else with another on its host, since some programs use the CM only to exchange addresses.
     pub fn agreed_protocol(&self, peer: IpAddr, qpn: Qpn) -> Option<Protocol> {

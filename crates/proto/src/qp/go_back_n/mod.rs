@@ -56,6 +56,10 @@ impl GoBackN {
         Ok(Heard::Taken)
     }
 
+    pub fn expected(&self) -> Psn {
+        self.responder.expected()
+    }
+
     pub fn plain_ack(&self, cx: &Cx<'_, impl Host>) -> Option<Header> {
         (!self.responder.has_next()).then(|| self.responder.header(cx, Syndrome::ACK))
     }

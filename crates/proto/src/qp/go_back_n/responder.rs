@@ -181,6 +181,10 @@ impl Responder {
         }
     }
 
+    pub fn expected(&self) -> Psn {
+        self.expected
+    }
+
     /// Whether `transmit` has a response to send, or a failure to report.
     #[inline]
     pub fn has_next(&self) -> bool {

@@ -40,6 +40,10 @@ impl Selective {
         }
     }
 
+    pub fn expected(&self) -> Psn {
+        self.responder.requests.next()
+    }
+
     pub fn begin_sending(&mut self, first: Psn, messages: u32) {
         self.requester = Requester::new(first, messages);
     }
