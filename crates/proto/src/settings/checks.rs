@@ -52,7 +52,7 @@ impl fmt::Display for Check {
 pub struct Checks(pub u16);
 
 impl Checks {
-    const ALL: Self = Self(u16::MAX);
+    const ALL: Self = Self((1 << NAMES.len()) - 1);
 
     /// Whether any check is on.
     #[inline]
