@@ -22,7 +22,7 @@ from support.placements import Placement
 SOURCES = REPOSITORY / "tests/encryption"
 KEY = ("--key-file", "cluster.key")
 ROCEV2_PORT, PATH = 4791, 0xFA01
-DATA, INITIATION, FAREWELL, CHALLENGE, STOPPED = 1, 2, 8, 9, 11
+DATA, INITIATION, FAREWELL, CHALLENGE, STOPPED, INQUIRY = 1, 2, 8, 9, 11, 12
 PINGPONG = ("ibv_rc_pingpong", "-g", 0, "-e")
 # Whatever shortcut two processes on one host have, faults put them on the wire.
 ON_THE_WIRE = ("--impair", "delay=1us")
@@ -442,11 +442,20 @@ def test_a_replayed_farewell_is_counted_and_never_answered(host):
     assert counters(host)["packets_sent"] == 0
 
 
-def inquiry(host, statement, subject):
-    """A clear one, which claims to have been sent from another address."""
+def inquiry_fields(host, statement, subject):
+    """They claim to have been sent from another address."""
     gids = [bytes(10) + b"\xff\xff" + socket.inet_aton(it) for it in ("10.9.9.9", host.address)]
-    mad = b"\x01\x0f\x01\x03".ljust(32, b"\0") + b"veroce"
-    mad += struct.pack(">BxQQII", statement, 0, subject, 1024, 0) + b"".join(gids)
+    return b"veroce" + struct.pack(">BxQQII", statement, 0, subject, 1024, 0) + b"".join(gids)
+
+
+def sealed_inquiry(host, statement, subject):
+    header = struct.pack(">BB4xH8x", 0xFE, INQUIRY, ROCEV2_PORT)
+    return (header + inquiry_fields(host, statement, subject)).ljust(280, b"\0")
+
+
+def inquiry(host, statement, subject):
+    """A clear one."""
+    mad = b"\x01\x0f\x01\x03".ljust(32, b"\0") + inquiry_fields(host, statement, subject)
     return rocev2(host, struct.pack(">BxHIIII", 0x64, 0xFFFF, 1, 0, 0x8001_0000, 1) + mad.ljust(256, b"\0"))
 
 
@@ -465,12 +474,27 @@ def test_with_a_key_clear_findings_are_counted_and_not_believed(host):
     assert server.stderr == ""
 
 
-@pytest.mark.parametrize("kind", ["sealed", "clear"])
+def test_a_finding_with_no_valid_tag_is_counted_and_not_believed(host):
+    keygen(host)
+    process = idle_process(host)
+    findings = [Datagram(PATH, ROCEV2_PORT, sealed_inquiry(host, it, 1)) for it in (4, 5, 6)]
+
+    def are_counted():
+        send(host, findings)
+        return counters(host)["dropped_forged"] >= 3 or process.stderr
+
+    process.wait_until(are_counted, "counting them", timeout=10)
+    assert process.stderr == ""
+
+
+@pytest.mark.parametrize("kind", ["sealed", "clear", "inquiry"])
 def test_a_flood_of_questions_about_a_process_is_limited_and_counted(host, kind):
     keygen(host)
     process = idle_process(host)
     challenge = struct.pack(">BB4xH8xQ", 0xFE, CHALLENGE, ROCEV2_PORT, 1).ljust(76, b"\0")
-    packet = challenge if kind == "sealed" else inquiry(host, 0, 1).data
+    packet = {"sealed": challenge, "clear": inquiry(host, 0, 1).data, "inquiry": sealed_inquiry(host, 0, 1)}[
+        kind
+    ]
     shutil.copy(SOURCES / "flood.py", host.directory)
     flood = host.start("/usr/bin/python3", "flood.py", host.address, packet.hex())
     process.wait_until(lambda: counters(host)["dropped_challenges"] > 0, "counting them", timeout=10)

@@ -40,10 +40,12 @@ pub enum Kind {
     Running = 10,
     /// A stand-in's proof that the process exists, and is stopped.
     Stopped = 11,
+    /// A question about the path, its answer, or what the asker has found.
+    Inquiry = 12,
 }
 
 impl Kind {
-    const ALL: [Self; 11] = [
+    const ALL: [Self; 12] = [
         Self::Data,
         Self::Initiation,
         Self::Response,
@@ -55,6 +57,7 @@ impl Kind {
         Self::Challenge,
         Self::Running,
         Self::Stopped,
+        Self::Inquiry,
     ];
 
     /// Its name in decoded captures.
@@ -71,6 +74,7 @@ impl Kind {
             Self::Challenge => "challenge",
             Self::Running => "running",
             Self::Stopped => "stopped",
+            Self::Inquiry => "inquiry",
         }
     }
 }

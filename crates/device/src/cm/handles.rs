@@ -183,6 +183,12 @@ impl Handshake {
             .is_ok_and(|mut engine| engine.manage(|agent, _, _| agent.cm.has_timed_out(self.id)))
     }
 
+    /// Whether the device has said why `peer` does not answer, so that a timeout needs no message of its own.
+    #[doc(hidden)]
+    pub fn has_explained_silence(&self, peer: IpAddr) -> bool {
+        self.device.lock().is_ok_and(|engine| engine.has_explained_silence(peer))
+    }
+
     /// Accepts a request. The QP must be ready by [`Terms::accepting`], as the peer may send at once.
     pub fn accept(&self, offer: &Offer) -> Result<(), Error> {
         self.step(|cm, now| cm.accept(now, self.id, offer))

@@ -1,7 +1,9 @@
 //! The engine's part in encryption: saying that keys disagree.
 
+use std::net::IpAddr;
+
 use veroce_proto::Instant;
-use veroce_seal::ClearPacket;
+use veroce_seal::{ClearPacket, Mismatch};
 use veroce_wire::{Qpn, Service};
 
 use super::Engine;
@@ -21,13 +23,17 @@ impl Engine {
         while let Some((peer, mismatch)) = self.resources.network.poll_mismatch() {
             // Once for each peer, so that a stray packet uses up neither a true peer's message nor a failing QP's.
             let help = mismatch.help();
-            if self.explained.len() < MAX_EXPLANATIONS && self.explained.insert(format!("{peer} {help}")) {
+            if self.explained.len() < MAX_EXPLANATIONS && self.explained.insert(subject(peer, mismatch)) {
                 diagnostics::report_under_lock(
                     &format!("cannot work with {peer}: {mismatch}\nhelp: {help}"),
                     self.settings.quiet,
                 );
             }
         }
+    }
+
+    pub(super) fn has_explained_keys(&self, peer: IpAddr, mismatch: Mismatch) -> bool {
+        self.explained.contains(&subject(peer, mismatch))
     }
 
     /// The slot that a clear packet came from, if it looks like a peer's. Anything else is only counted.
@@ -45,4 +51,8 @@ impl Engine {
         let is_peer = qp.envelope().destination == packet.envelope.source;
         qp.attributes().peer.filter(|_| is_peer && is_unheard).map(Qpn::slot)
     }
+}
+
+fn subject(peer: IpAddr, mismatch: Mismatch) -> String {
+    format!("{peer} {}", mismatch.help())
 }

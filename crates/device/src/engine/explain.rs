@@ -1,7 +1,7 @@
 //! Acts on what QPs report, and says on standard error why something failed, since verbs returns only a number.
 
 use veroce_proto::{Event, Failure, QpAttributes, QpId, QpState};
-use veroce_wire::{Envelope, Protocol};
+use veroce_wire::{Envelope, Protocol, Service};
 
 use super::Engine;
 use crate::net::NAT_HELP;
@@ -120,6 +120,12 @@ impl Engine {
         if entry.icrc_failures == ICRC_FAILURES && qp.counters().packets_received == 0 {
             let text = format!("QP {}: every packet from {} fails its ICRC", qp.qpn(), envelope.source);
             self.explain_qp(key, &text, NAT_HELP);
+        } else if entry.icrc_failures == 1
+            && qp.counters().packets_received == 0
+            && qp.spec().service == Service::Uc
+        {
+            // Its peer waits for no answer, and so will never ask.
+            self.survey_path(key);
         }
     }
 

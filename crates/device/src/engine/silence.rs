@@ -9,7 +9,7 @@ use veroce_wire::cm::CommId;
 use veroce_wire::{Envelope, Header, Qpn, icrc};
 
 use super::Engine;
-use crate::net::{Diagnosis, News, Statement, Subject, Target};
+use crate::net::{Diagnosis, Finding, News, Subject, Target};
 
 /// How long a handshake asks after its peer. One that is still unanswered then starts again.
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(2);
@@ -40,6 +40,13 @@ impl Engine {
             self.resources.network.inquirer.ask(self.clock.now(), target, mtu.bytes() as usize, patience);
         }
         self.resources.network.probe(self.clock.now(), qp.envelope());
+    }
+
+    /// Looks for NAT between a QP and its peer.
+    pub(super) fn survey_path(&mut self, key: QpId) {
+        if let Some(target) = self.target_of(key) {
+            self.resources.network.inquirer.survey(self.clock.now(), target);
+        }
     }
 
     pub(super) fn on_silent_handshake(
@@ -93,38 +100,34 @@ impl Engine {
     /// Says what peers have found to be wrong between them and us.
     #[cold]
     pub(super) fn hear_findings(&mut self) {
-        for (source, finding) in std::mem::take(&mut self.resources.network.group.findings) {
-            let [claimed, _] = finding.addresses;
-            let has_peer =
-                |address: IpAddr| self.endpoint.qps().any(|(_, qp)| qp.envelope().destination == address);
-            let is_our_concern =
-                matches!(finding.subject, Subject::Listener(_)) || has_peer(claimed) || has_peer(source);
-            let cause = match finding.statement {
-                Statement::PathDropsOver(passes) => Diagnosis::DropsLarge { passes },
-                _ if claimed != source => Diagnosis::Translated { address: claimed, seen_as: source },
-                _ => Diagnosis::Translated {
-                    address: finding.addresses[1],
-                    seen_as: self.own_address_like(source),
-                },
-            };
-            if is_our_concern {
-                self.explain_path(claimed, cause);
+        for Finding { peer, cause, is_from_anyone } in self.resources.network.take_findings(self.clock.now())
+        {
+            let has_qp = || self.endpoint.qps().any(|(_, qp)| peer.contains(&qp.envelope().destination));
+            if is_from_anyone || self.is_asking_about(peer[0]) || has_qp() {
+                self.explain_path(peer[0], cause);
             }
         }
     }
 
-    fn own_address_like(&self, peer: IpAddr) -> IpAddr {
-        self.interface.addresses().iter().copied().find(|it| it.is_ipv4() == peer.is_ipv4()).unwrap_or(peer)
+    fn is_asking_about(&self, peer: IpAddr) -> bool {
+        self.waiters.keys().any(|target| target.destination == peer)
     }
 
     pub(super) fn explain_path(&mut self, peer: IpAddr, cause: Diagnosis) {
         self.explain(self.settings.quiet, &format!("cannot work with {peer}: {cause}"), cause.help());
     }
 
+    /// Whether the reason why a handshake with this peer has had no answer has been said.
+    pub(crate) fn has_explained_silence(&self, peer: IpAddr) -> bool {
+        let (now, network) = (self.clock.now(), &self.resources.network);
+        let is_keys = network.mismatch(now, peer).is_some_and(|it| self.has_explained_keys(peer, it));
+        is_keys || network.inquirer.has_found_nat(now, peer)
+    }
+
     /// Why a QP's peer is silent, if anything is known.
     pub(super) fn diagnose_path(&mut self, key: QpId) -> Option<Diagnosis> {
         let (now, target) = (self.clock.now(), self.target_of(key));
-        let told = target.and_then(|target| self.resources.network.inquirer.conclude(now, target));
+        let told = target.and_then(|target| self.resources.network.conclude_inquiry(now, target));
         let qp = self.endpoint.qp(key);
         let Envelope { source, destination, .. } = *qp.envelope();
         let has_heard = qp.counters().packets_received + qp.counters().requests_completed > 0;

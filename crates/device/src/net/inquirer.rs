@@ -3,18 +3,20 @@
 //! Inquiries of several sizes go out in rounds. Their answers show whether the peer's process runs, is stopped or has
 //! gone, whether the path drops large packets, and whether it changes addresses. A card answers none of them.
 //!
-//! With a key, each round is one challenge instead, whose answer proves only that the process runs, or how long it has been stopped.
+//! With a key, each round starts with a challenge, whose answer proves that the process runs, or how long it has been
+//! stopped. Only that can make anybody wait. The other answers are not authenticated, and only choose the message.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::net::IpAddr;
+use std::num::NonZeroU8;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use nix::sys::socket::{MsgFlags, recv};
 use veroce_proto::Instant;
 use veroce_seal::{Challenger, Presence, Sealer};
-use veroce_wire::{Envelope, Header, Protocol, ROCEV2_PORT, TrafficClass, icrc};
+use veroce_wire::{Envelope, Header, Protocol, ROCEV2_PORT, TrafficClass, icrc, sealed};
 
 use super::inquiry::{Inquiry, Statement, Subject};
 use super::message::{self, Control};
@@ -28,7 +30,14 @@ const ROUND: std::ops::RangeInclusive<Duration> = Duration::from_micros(500)..=D
 const ENOUGH_ANSWERS: u32 = 4;
 /// The path MTUs whose packets are longer than the shortest inquiry.
 const PATH_MTUS: [usize; 4] = [512, 1024, 2048, 4096];
-const OVERHEAD: usize = Header::MAX_RC_LEN + icrc::LEN;
+/// The rounds that also ask for an echo.
+const ECHO_ROUNDS: u32 = 4;
+/// A stand-in that knows no echoes answers as usual, and by this length its answer does not count as a short one.
+const ECHO_QUESTION_LEN: usize = Inquiry::SHORTEST + 4;
+/// How long the path is asked about when nobody waits for the peer.
+const SURVEY_TIME: Duration = Duration::from_millis(500);
+/// A program may be slow to take the event of a handshake that has timed out.
+const NAT_MEMORY: Duration = Duration::from_secs(60);
 const NOTICE_COPIES: usize = 3;
 const MAX_CASES: usize = 1024;
 
@@ -54,7 +63,12 @@ struct Case {
     mtu: usize,
     passes: usize,
     short_answers: u32,
+    rounds: u32,
     latest: Option<Statement>,
+    /// A QP or a handshake waits for the peer.
+    is_awaited: bool,
+    /// A proof since the last round has shown why the peer is silent, so the next asks nothing about the path.
+    is_proved_stopped: bool,
     /// Since when every clear answer has said that the process is stopped.
     stopped_since: Option<Instant>,
     /// The address that is changed on the way, and what to.
@@ -69,7 +83,10 @@ type Cases = BTreeMap<Target, Case>;
 
 pub(crate) struct Inquirer {
     link: u32,
+    slot: u8,
     cases: Cases,
+    /// The peers whose cases have shown NAT, and until when that is remembered.
+    behind_nat: BTreeMap<IpAddr, Instant>,
     /// One for each source address that has a case, with its port.
     sockets: BTreeMap<IpAddr, (Descriptor, u16)>,
     egress: Egress,
@@ -77,10 +94,12 @@ pub(crate) struct Inquirer {
 }
 
 impl Inquirer {
-    pub(super) fn new(link: u32) -> Self {
+    pub(super) fn new(link: u32, slot: u8) -> Self {
         Self {
             link,
+            slot,
             cases: BTreeMap::new(),
+            behind_nat: BTreeMap::new(),
             sockets: BTreeMap::new(),
             egress: Egress::new(link),
             deadline: None,
@@ -92,6 +111,10 @@ impl Inquirer {
         if self.cases.len() == MAX_CASES && !self.cases.contains_key(&target) {
             return;
         }
+        // A survey's patience is nobody's, and must not lengthen a wait.
+        if self.cases.get(&target).is_some_and(|case| !case.is_awaited) {
+            self.cases.remove(&target);
+        }
         let (token, addresses) =
             (getrandom::u64().unwrap_or(now.as_nanos()), [target.source, target.destination]);
         let case = self.cases.entry(target).or_insert_with(|| Case {
@@ -100,7 +123,10 @@ impl Inquirer {
             mtu,
             passes: 0,
             short_answers: 0,
+            rounds: 0,
             latest: None,
+            is_awaited: true,
+            is_proved_stopped: false,
             stopped_since: None,
             translated: None,
             patience: (patience, patience),
@@ -114,6 +140,15 @@ impl Inquirer {
         self.deadline = Instant::earliest([self.deadline, Some(case.next_round)]);
     }
 
+    /// Looks for NAT on the way to a peer that nobody waits for.
+    pub fn survey(&mut self, now: Instant, target: Target) {
+        // Half of the cases are kept for those whose fate depends on them.
+        if !self.is_asking(&target) && self.cases.len() < MAX_CASES / 2 {
+            self.ask(now, target, 0, SURVEY_TIME);
+            self.cases.entry(target).and_modify(|case| case.is_awaited = false);
+        }
+    }
+
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
         self.deadline
@@ -121,6 +156,11 @@ impl Inquirer {
 
     pub fn is_asking(&self, target: &Target) -> bool {
         self.cases.contains_key(target)
+    }
+
+    /// Whether answers have lately shown NAT on the way to or from this address.
+    pub fn has_found_nat(&self, now: Instant, peer: IpAddr) -> bool {
+        self.behind_nat.get(&peer).is_some_and(|until| now < *until)
     }
 
     /// Stops asking.
@@ -132,22 +172,33 @@ impl Inquirer {
     pub(super) fn on_timer(&mut self, now: Instant, mut sealer: Option<&mut Sealer>) -> Vec<(Target, News)> {
         let news = self.read_answers(now, sealer.as_deref_mut());
         self.cases.retain(|_, case| now < case.until);
+        self.behind_nat.retain(|_, until| now < *until);
+        let translated = self.cases.iter().filter(|(_, case)| case.translated.is_some());
+        self.behind_nat.extend(translated.map(|(target, _)| (target.destination, now + NAT_MEMORY)));
         let (mut inquiries, mut challenges) = (Vec::new(), Vec::new());
+        let (has_key, slot) = (sealer.is_some(), NonZeroU8::new(self.slot));
         for (&target, case) in self.cases.iter_mut().filter(|(_, case)| case.next_round <= now) {
             case.next_round = now + case.round();
-            if let Some(sealer) = &sealer {
+            if let Some(sealer) = sealer.as_ref().filter(|_| case.is_awaited) {
                 challenges.extend(sealer.challenge(&mut case.challenger).map(|packet| (target, packet)));
+            }
+            if std::mem::take(&mut case.is_proved_stopped) {
                 continue;
             }
+            let question = Inquiry { token: case.token, ..target.inquiry(Statement::Question, has_key) };
             let is_open = |mtu: &usize| (case.passes + 1..=case.mtu).contains(mtu);
-            let lens = PATH_MTUS.into_iter().filter(is_open).map(|mtu| mtu + OVERHEAD);
-            inquiries.extend([0].into_iter().chain(lens).map(|len| (target, case.token, len)));
-        }
-        for (target, token, len) in inquiries {
-            self.send_inquiry(now, target, (token, Statement::Question), len);
+            let lens = PATH_MTUS.into_iter().filter(is_open).map(|mtu| mtu + overhead(has_key));
+            inquiries.extend([0].into_iter().chain(lens).map(|len| (target, question, len)));
+            if case.rounds < ECHO_ROUNDS {
+                case.rounds += 1;
+                inquiries.push((target, Inquiry { echo_to: slot, ..question }, ECHO_QUESTION_LEN));
+            }
         }
         for (target, packet) in challenges {
             _ = self.send(now, target, |_| packet);
+        }
+        for (target, question, len) in inquiries {
+            _ = self.send(now, target, |envelope| question.to_packet(envelope, len));
         }
         self.sockets.retain(|source, _| self.cases.keys().any(|target| target.source == *source));
         self.deadline = self.cases.values().map(|case| case.next_round).min();
@@ -155,57 +206,91 @@ impl Inquirer {
     }
 
     /// What the answers have shown, if there were any. The peer is told of a path that drops large packets.
-    pub fn conclude(&mut self, now: Instant, target: Target) -> Option<Diagnosis> {
+    pub(super) fn conclude(
+        &mut self,
+        now: Instant,
+        target: Target,
+        sealer: Option<&Sealer>,
+    ) -> Option<Diagnosis> {
         let case = self.cases.get(&target)?;
         let drops_large = PATH_MTUS.iter().any(|mtu| (case.passes + 1..=case.mtu).contains(mtu));
-        match (case.translated, case.latest?) {
+        match (case.translated, case.latest) {
             (Some([address, seen_as]), _) => Some(Diagnosis::Translated { address, seen_as }),
-            (None, Statement::Gone) => Some(Diagnosis::Ended),
+            (None, Some(Statement::Gone)) => Some(Diagnosis::Ended),
             _ if drops_large && case.short_answers >= ENOUGH_ANSWERS => {
                 let passes = case.passes.max(PATH_MTUS[0] / 2) as u32;
-                self.notify(now, target, Statement::PathDropsOver(passes));
+                self.notify(
+                    now,
+                    target,
+                    target.inquiry(Statement::PathDropsOver(passes), sealer.is_some()),
+                    sealer,
+                );
                 Some(Diagnosis::DropsLarge { passes })
             }
-            (None, Statement::Running) => Some(Diagnosis::Running),
+            (None, Some(Statement::Running)) => Some(Diagnosis::Running),
             _ => None,
         }
     }
 
+    /// Takes an echo that came from `seen_as`. The first to show NAT is news, and the peer is told.
+    pub(super) fn hear_echo(
+        &mut self,
+        now: Instant,
+        echo: &Inquiry,
+        seen_as: IpAddr,
+        sealer: Option<&Sealer>,
+    ) -> Option<Diagnosis> {
+        let (&target, case) = self.cases.iter_mut().find(|(_, case)| case.token == echo.token)?;
+        let address = target.destination;
+        // NAT that has changed the question shows in the other answers.
+        if seen_as == address || echo.addresses != [address, target.source] || case.translated.is_some() {
+            return None;
+        }
+        case.translated = Some([address, seen_as]);
+        let finding = target.inquiry(Statement::SeenAs, sealer.is_some());
+        self.notify(now, target, Inquiry { addresses: [target.source, seen_as], ..finding }, sealer);
+        Some(Diagnosis::Translated { address, seen_as })
+    }
+
     fn read_answers(&mut self, now: Instant, mut sealer: Option<&mut Sealer>) -> Vec<(Target, News)> {
-        let mut buffer = [0; PATH_MTUS[PATH_MTUS.len() - 1] + OVERHEAD];
-        let (mut news, mut translated) = (BTreeMap::new(), Vec::new());
+        let mut buffer = [0; PATH_MTUS[PATH_MTUS.len() - 1] + overhead(true)];
+        let (mut stops, mut translated) = (BTreeMap::new(), Vec::new());
         for (socket, _) in self.sockets.values() {
             // The bound keeps a flood from holding us here.
             for _ in 0..8 * MAX_CASES {
                 let Ok(len) = recv(socket.as_raw_fd(), &mut buffer, MsgFlags::empty()) else { break };
-                let heard = match sealer.as_deref_mut() {
-                    Some(sealer) => hear_proof(&mut self.cases, now, sealer, &buffer[..len]),
-                    None => hear_answer(&mut self.cases, now, &buffer[..len]),
+                let answer =
+                    Inquiry::parse(&buffer[..len]).filter(|it| it.has_sealed_header == sealer.is_some());
+                let heard = match (answer, sealer.as_deref_mut()) {
+                    (Some(answer), _) => hear_answer(&mut self.cases, now, &answer),
+                    (None, Some(sealer)) => hear_proof(&mut self.cases, now, sealer, &buffer[..len]),
+                    (None, None) => None,
                 };
-                if let Some((target, News::Translated(_))) = heard {
-                    translated.push(target);
+                match heard {
+                    Some(it @ (_, News::Translated(_))) => translated.push(it),
+                    _ => stops.extend(heard),
                 }
-                news.extend(heard);
             }
         }
-        translated.into_iter().for_each(|target| self.notify(now, target, Statement::Translated));
-        news.into_iter().collect()
+        for &(target, _) in &translated {
+            self.notify(
+                now,
+                target,
+                target.inquiry(Statement::Translated, sealer.is_some()),
+                sealer.as_deref(),
+            );
+        }
+        stops.into_iter().chain(translated).collect()
     }
 
-    fn notify(&mut self, now: Instant, target: Target, finding: Statement) {
-        (0..NOTICE_COPIES).for_each(|_| self.send_inquiry(now, target, (0, finding), 0));
-    }
-
-    fn send_inquiry(
-        &mut self,
-        now: Instant,
-        target: Target,
-        (token, statement): (u64, Statement),
-        len: usize,
-    ) {
-        let Target { source, destination, subject } = target;
-        let inquiry = Inquiry { token, subject, statement, addresses: [source, destination], len: 0 };
-        _ = self.send(now, target, |envelope| inquiry.to_packet(envelope, len));
+    fn notify(&mut self, now: Instant, target: Target, finding: Inquiry, sealer: Option<&Sealer>) {
+        for _ in 0..NOTICE_COPIES {
+            _ = self.send(now, target, |envelope| {
+                let mut packet = finding.to_packet(envelope, Inquiry::SHORTEST);
+                sealer.inspect(|sealer| sealer.sign_finding(&mut packet));
+                packet
+            });
+        }
     }
 
     fn send(
@@ -231,18 +316,32 @@ impl Inquirer {
     }
 }
 
-fn hear_answer(cases: &mut Cases, now: Instant, packet: &[u8]) -> Option<(Target, News)> {
-    let answer = Inquiry::parse(packet)?;
+impl Target {
+    fn inquiry(self, statement: Statement, has_key: bool) -> Inquiry {
+        let (subject, addresses) = (self.subject, [self.source, self.destination]);
+        Inquiry { token: 0, subject, statement, addresses, len: 0, echo_to: None, has_sealed_header: has_key }
+    }
+}
+
+/// The most that a packet has besides its payload.
+const fn overhead(has_key: bool) -> usize {
+    Header::MAX_RC_LEN + icrc::LEN + if has_key { sealed::OVERHEAD } else { 0 }
+}
+
+fn hear_answer(cases: &mut Cases, now: Instant, answer: &Inquiry) -> Option<(Target, News)> {
     let (&target, case) = cases.iter_mut().find(|(_, case)| case.token == answer.token)?;
     case.latest = Some(answer.statement);
     case.short_answers += u32::from(answer.len as usize == Inquiry::SHORTEST);
-    case.passes = case.passes.max((answer.len as usize).saturating_sub(OVERHEAD).next_multiple_of(4));
+    let payload = (answer.len as usize).saturating_sub(overhead(answer.has_sealed_header));
+    case.passes = case.passes.max(payload.next_multiple_of(4));
     let pairs = [[target.source, answer.addresses[0]], [target.destination, answer.addresses[1]]];
     let news = match pairs.into_iter().find(|[ours, theirs]| ours != theirs) {
         Some([address, seen_as]) => {
             let is_new = case.translated.replace([address, seen_as]).is_none();
             is_new.then_some(News::Translated(Diagnosis::Translated { address, seen_as }))
         }
+        // With a key, a stop needs a proof.
+        None if answer.has_sealed_header => None,
         None => {
             let is_stopped = answer.statement == Statement::Stopped;
             case.stopped_since = is_stopped.then(|| case.stopped_since.unwrap_or(now));
@@ -258,7 +357,9 @@ fn hear_proof(cases: &mut Cases, now: Instant, sealer: &mut Sealer, packet: &[u8
     let presence = sealer.open_answer(found.as_mut().map(|(_, case)| &mut case.challenger), packet)?;
     let (&target, case) = found?;
     let Presence::Stopped(span) = presence else { return None };
-    Some((target, case.on_stopped(now, span)?))
+    let news = case.on_stopped(now, span)?;
+    case.is_proved_stopped = true;
+    Some((target, news))
 }
 
 impl Case {
@@ -295,7 +396,7 @@ mod tests {
             [1, 2].map(|slot| Sealer::new(keys.clone(), slot, Limits::default()).unwrap());
         let addresses @ [source, destination] = [1, 2].map(|host| IpAddr::from([10, 0, 0, host]));
         let (target, mut inquirer) =
-            (Target { source, destination, subject: Subject::Slot(2) }, Inquirer::new(0));
+            (Target { source, destination, subject: Subject::Slot(2) }, Inquirer::new(0, 1));
         let (credential, millis) = (theirs.credentials(destination).next().unwrap(), Duration::from_millis);
         inquirer.ask(Instant::ZERO, target, 1024, millis(540));
         let mut is_awaited = |round: u64, stopped| {
@@ -310,5 +411,21 @@ mod tests {
         };
         assert!(!(0..15).any(|round| is_awaited(round, millis(2))));
         assert!(is_awaited(15, millis(40)));
+    }
+
+    #[test]
+    fn with_a_key_an_answer_that_is_no_proof_keeps_nobody_waiting() {
+        let [source, destination] = [1, 2].map(|host| IpAddr::from([10, 0, 0, host]));
+        let target = Target { source, destination, subject: Subject::Slot(2) };
+        let is_awaited = |has_key| {
+            let mut inquirer = Inquirer::new(0, 1);
+            inquirer.ask(Instant::ZERO, target, 1024, Duration::from_millis(100));
+            let answer = Inquiry {
+                token: inquirer.cases[&target].token,
+                ..target.inquiry(Statement::Stopped, has_key)
+            };
+            hear_answer(&mut inquirer.cases, Instant::ZERO, &answer).is_some()
+        };
+        assert_eq!([false, true].map(is_awaited), [true, false]);
     }
 }

@@ -3,11 +3,16 @@
 //! Both are management datagrams of a vendor's class, sent to QP 1 on UDP port 4791, which a card drops. The answer
 //! goes back to the port that the inquiry came from, so it returns even through NAT. It is as long as the
 //! inquiry, so that it tests the way back and amplifies nothing.
+//!
+//! With a key, the same fields follow a sealed packet's header instead. They are neither encrypted nor, but for a
+//! finding, authenticated.
 
 use std::net::{IpAddr, Ipv6Addr};
+use std::num::NonZeroU8;
 
 use veroce_seal::Presence;
 use veroce_wire::cm::{MAD_LEN, QKEY, ServiceId};
+use veroce_wire::sealed::{self, ANY_SLOT, Kind};
 use veroce_wire::{Bth, Deth, Envelope, Header, Opcode, Packet, Protocol, Psn, Qpn, Service, icrc};
 
 use super::gid;
@@ -18,6 +23,15 @@ const PREAMBLE: [u8; 4] = [1, 0x0F, 1, 3];
 const BODY: usize = 32;
 const MAGIC: &[u8; 6] = b"veroce";
 const HEADERS_LEN: usize = Bth::LEN + 8;
+const SEALED_HEADER: sealed::Header = sealed::Header {
+    kind: Kind::Inquiry,
+    source_port: 0,
+    source_slot: ANY_SLOT,
+    dest_slot: ANY_SLOT,
+    protocol: Protocol::RoceV2,
+    session: 0,
+    counter: 0,
+};
 
 /// What an inquiry is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,6 +69,10 @@ pub(crate) enum Statement {
     PathDropsOver(u32),
     /// Tells the process that our addresses are changed on the way.
     Translated,
+    /// Tells the process that its own address is changed on the way to us, to the second of the addresses.
+    SeenAs,
+    /// The answer to a question that gave a slot. It has the addresses that it was sent with.
+    Echo,
 }
 
 impl From<Presence> for Statement {
@@ -76,12 +94,16 @@ pub(crate) struct Inquiry {
     pub addresses: [IpAddr; 2],
     /// The length of the inquiry's packet, from BTH to ICRC.
     pub len: u32,
+    /// In a question, the asker's slot, if the answer is to be an echo. That goes from a new source port to port 4791, as the
+    /// peer's own packets would, and so meets NAT that acts only in that direction.
+    pub echo_to: Option<NonZeroU8>,
+    pub has_sealed_header: bool,
 }
 
 impl Inquiry {
     pub const SHORTEST: usize = HEADERS_LEN + MAD_LEN + icrc::LEN;
 
-    /// The packet, sealed, and padded to about `len` bytes.
+    /// The packet, padded to about `len` bytes.
     pub fn to_packet(self, envelope: &Envelope, len: usize) -> Vec<u8> {
         let (statement, bytes) = match self.statement {
             Statement::Question => (0, 0),
@@ -90,22 +112,37 @@ impl Inquiry {
             Statement::Gone => (3, 0),
             Statement::PathDropsOver(bytes) => (4, bytes),
             Statement::Translated => (5, 0),
+            Statement::SeenAs => (6, 0),
+            Statement::Echo => (7, 0),
         };
-        let mut mad = PREAMBLE.to_vec();
-        mad.resize(BODY, 0);
-        mad.extend(MAGIC.iter().chain(&[statement, 0]));
-        mad.extend([self.token, self.subject.number()].map(u64::to_be_bytes).as_flattened());
-        mad.extend([bytes, self.len].map(u32::to_be_bytes).as_flattened());
-        mad.extend(self.addresses.map(gid).as_flattened());
-        mad.resize(len.max(Self::SHORTEST) / 4 * 4 - HEADERS_LEN - icrc::LEN, 0);
+        let fields = [
+            MAGIC,
+            &[statement, self.echo_to.map_or(0, NonZeroU8::get)][..],
+            [self.token, self.subject.number()].map(u64::to_be_bytes).as_flattened(),
+            [bytes, self.len].map(u32::to_be_bytes).as_flattened(),
+            self.addresses.map(gid).as_flattened(),
+        ]
+        .concat();
+        let len = len.max(Self::SHORTEST) / 4 * 4;
+        if self.has_sealed_header {
+            let mut packet = [&SEALED_HEADER.encode()[..], &fields].concat();
+            packet.resize(len, 0);
+            return packet;
+        }
+        let mut mad = [&PREAMBLE[..], &[0; BODY - PREAMBLE.len()], &fields].concat();
+        mad.resize(len - HEADERS_LEN - icrc::LEN, 0);
         management_packet(envelope, &mad)
     }
 
     /// Does not check the ICRC, which NAT breaks.
     pub fn parse(packet: &[u8]) -> Option<Self> {
-        let mad =
-            management_payload(packet)?.first_chunk::<MAD_LEN>().filter(|mad| mad.starts_with(&PREAMBLE))?;
-        let ([statement, _], body) = mad[BODY..].strip_prefix(MAGIC)?.split_first_chunk()?;
+        let has_sealed_header = sealed::Header::parse(Protocol::RoceV2, packet) == Some(SEALED_HEADER);
+        let fields = if has_sealed_header {
+            packet.get(sealed::Header::LEN..Self::SHORTEST)?
+        } else {
+            management_payload(packet).filter(|mad| mad.starts_with(&PREAMBLE))?.get(BODY..MAD_LEN)?
+        };
+        let ([statement, echo_to], body) = fields.strip_prefix(MAGIC)?.split_first_chunk()?;
         let long = |at: usize| body[at..].first_chunk().copied().map(u64::from_be_bytes);
         let word = |at: usize| body[at..].first_chunk().copied().map(u32::from_be_bytes);
         let address = |at: usize| Some(Ipv6Addr::from(*body[at..].first_chunk::<16>()?).to_canonical());
@@ -119,10 +156,14 @@ impl Inquiry {
                 3 => Statement::Gone,
                 4 => Statement::PathDropsOver(word(16)?),
                 5 => Statement::Translated,
+                6 => Statement::SeenAs,
+                7 => Statement::Echo,
                 _ => return None,
             },
             len: word(20)?,
             addresses: [address(24)?, address(40)?],
+            echo_to: NonZeroU8::new(*echo_to),
+            has_sealed_header,
         })
     }
 }
@@ -162,9 +203,12 @@ mod tests {
         let (protocol, traffic_class) = (Protocol::RoceV2, TrafficClass(0));
         let envelope = Envelope { protocol, source, destination, source_port: 50_000, traffic_class };
         let mut random = fastrand::Rng::with_seed(1);
-        for subject in [Subject::Slot(128), Subject::Listener(ServiceId::new(PortSpace::TCP, 7))] {
-            let statement = Statement::PathDropsOver(1024);
-            let inquiry = Inquiry { token: random.u64(..), subject, statement, addresses, len: 9 };
+        let subjects = [Subject::Slot(128), Subject::Listener(ServiceId::new(PortSpace::TCP, 7))];
+        for (subject, has_sealed_header) in subjects.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+            let (token, statement, echo_to) =
+                (random.u64(..), Statement::PathDropsOver(1024), NonZeroU8::new(3));
+            let inquiry =
+                Inquiry { token, subject, statement, addresses, len: 9, echo_to, has_sealed_header };
             for len in [Inquiry::SHORTEST, 1100, 4200] {
                 let mut packet = inquiry.to_packet(&envelope, len);
                 assert_eq!((packet.len(), Inquiry::parse(&packet)), (len, Some(inquiry)));

@@ -8,6 +8,7 @@ mod datapath;
 mod descriptor;
 mod diagnosis;
 mod error;
+mod findings;
 mod fork_mark;
 mod frame;
 mod impair;
@@ -45,12 +46,13 @@ pub(crate) use self::descriptor::Descriptor;
 use self::diagnosis::Probes;
 pub(crate) use self::diagnosis::{Diagnosis, NAT_HELP};
 pub use self::error::NetError;
+pub(crate) use self::findings::Finding;
 use self::impair::Impairer;
 pub(crate) use self::inbox::{Datagram, Inbox, Timestamp};
 use self::input::Input;
 use self::inquirer::Inquirer;
 pub(crate) use self::inquirer::{News, Target};
-pub(crate) use self::inquiry::{Statement, Subject};
+pub(crate) use self::inquiry::Subject;
 pub use self::interface::Interface;
 use self::interface::Watch;
 pub(crate) use self::multicast::Membership;
@@ -117,7 +119,7 @@ impl Network {
             memberships,
             watch,
             probes: Probes::new(settings.key_file.is_some()),
-            inquirer: Inquirer::new(interface.index()),
+            inquirer: Inquirer::new(interface.index(), group.slot()),
             rings: Rings::new(interface, group.slot()).map_err(NetError::cannot("wait for local peers"))?,
             group,
         };

@@ -19,7 +19,7 @@ use super::inquiry::{management_packet, management_payload};
 use super::output::Output;
 use super::pcap::Direction;
 use super::share::Farewell;
-use super::{Datagram, Inbox, NetCounters, NetError, Network, News, Target};
+use super::{Datagram, Inbox, NetCounters, NetError, Network, Subject, Target};
 use crate::key_file::{KeyFile, KeyWatch};
 
 pub(super) struct Sealing {
@@ -70,6 +70,11 @@ impl Sealing {
     #[inline]
     pub fn is_on(&self) -> bool {
         self.watch.is_some()
+    }
+
+    /// The sealer, if there is a key.
+    pub fn keyed(&mut self) -> Option<&mut Sealer> {
+        self.is_on().then_some(&mut self.sealer)
     }
 
     #[inline]
@@ -226,6 +231,10 @@ impl Network {
         let sealing = &mut self.output.sealing;
         if sealing.deadline().is_some_and(|due| due <= now) {
             sealing.sealer.on_timer(now);
+            // UC and UD QPs wait for no answer, so nobody else may ask.
+            while let Some(([source, destination], slot)) = sealing.sealer.poll_overdue() {
+                self.inquirer.survey(now, Target { source, destination, subject: Subject::Slot(slot) });
+            }
             self.output.send_sealers_own(now);
         }
     }
@@ -247,12 +256,6 @@ impl Network {
         let (sealer, addresses) = (&self.output.sealing.sealer, self.interface.addresses());
         self.group
             .set_credentials(addresses.iter().flat_map(|&address| sealer.credentials(address)).collect());
-    }
-
-    /// Reads what silent peers' stand-ins have said, and asks them again.
-    pub fn run_inquiries(&mut self, now: Instant) -> Vec<(Target, News)> {
-        let sealing = &mut self.output.sealing;
-        self.inquirer.on_timer(now, sealing.is_on().then_some(&mut sealing.sealer))
     }
 
     /// Sets what the stand-in sends for a connection if this process dies.
@@ -282,7 +285,12 @@ impl Network {
     pub(super) fn diagnose_keys(&mut self, now: Instant, envelope: &Envelope) -> Option<Mismatch> {
         self.output.sealing.sealer.on_silence(now, envelope.source, envelope.destination);
         self.output.send_sealers_own(now);
-        self.output.sealing.sealer.mismatch(now, envelope.destination)
+        self.mismatch(now, envelope.destination)
+    }
+
+    /// What lately seemed wrong between a peer's keys and ours.
+    pub fn mismatch(&self, now: Instant, peer: IpAddr) -> Option<Mismatch> {
+        self.output.sealing.sealer.mismatch(now, peer)
     }
 
     /// Whether the three polls below may have something, since this was last asked.

@@ -18,6 +18,9 @@ use crate::session::{Peer, Session};
 const RETRY: (Duration, Duration) = (Duration::from_millis(4), Duration::from_millis(250));
 /// Retries that are nearly due leave together, so that many handshakes share one pass over the table.
 const RETRY_SLACK: Duration = Duration::from_millis(1);
+/// A handshake is overdue at this try, after about 250 ms.
+const OVERDUE_TRY: u16 = 17;
+const MAX_OVERDUE: usize = 16;
 /// The next packet then starts another.
 const GIVE_UP: Duration = Duration::from_secs(5);
 const MAX_ATTEMPTS: usize = 16_384;
@@ -77,6 +80,7 @@ pub(super) struct Attempts {
     all: FxHashMap<Destination, Attempt>,
     by_id: FxHashMap<u32, Destination>,
     held_bytes: usize,
+    overdue: Vec<([IpAddr; 2], u8)>,
     pub deadline: Option<Instant>,
 }
 
@@ -107,6 +111,11 @@ impl Sealer {
     /// Whether packets are waiting for a handshake.
     pub fn is_holding(&self) -> bool {
         self.attempts.held_bytes > 0
+    }
+
+    /// A handshake that has long had no answer: our address and the peer's, and the peer's slot.
+    pub fn poll_overdue(&mut self) -> Option<([IpAddr; 2], u8)> {
+        self.attempts.overdue.pop()
     }
 
     /// For a process that is ending: gives up every handshake, with the packets that wait for it, and every timer.
@@ -188,6 +197,11 @@ impl Sealer {
                     attempt.tries += 1;
                     let (envelope, message) = (attempt.envelope, attempt.initiator.message.clone());
                     let path = attempt.tries.wrapping_add(attempt.id as u16);
+                    if let (Target::Slot(slot), OVERDUE_TRY) = (destination.target, attempt.tries)
+                        && self.attempts.overdue.len() < MAX_OVERDUE
+                    {
+                        self.attempts.overdue.push(([destination.local, destination.remote], slot));
+                    }
                     self.send_message(&envelope, path, message);
                 }
                 _ => self.abandon(&destination),

@@ -6,6 +6,7 @@
 mod challenge;
 mod epoch;
 mod farewell;
+mod finding;
 mod initiate;
 mod receive;
 mod respond;

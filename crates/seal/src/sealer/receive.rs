@@ -89,7 +89,9 @@ impl Sealer {
             Kind::WrongKey => Some(Mismatch::WrongKey { ours, theirs: Fingerprint(header.counter) }),
             Kind::NoKey => Some(Mismatch::PeerHasNoKey),
             // These never come to a process's own ports.
-            Kind::Challenge | Kind::Running | Kind::Stopped => return self.counters.dropped_forged += 1,
+            Kind::Challenge | Kind::Running | Kind::Stopped | Kind::Inquiry => {
+                return self.counters.dropped_forged += 1;
+            }
             Kind::Data | Kind::NoSession | Kind::KeyNeeded => None,
         };
         self.counters.key_notices += 1;

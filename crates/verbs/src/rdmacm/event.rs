@@ -130,6 +130,8 @@ fn on_peer_event(id: &Id, event: Event) -> Option<Delivered> {
         // A program that refuses or withdraws means to, and its peer hears of it in the event.
         None
         | Some(ConnectError::Rejected { reason: RejectReason::CONSUMER | RejectReason::TIMEOUT, .. }) => {}
+        Some(ConnectError::TimedOut { peer })
+            if state.handshake.as_ref()?.has_explained_silence(peer.ip()) => {}
         // The conversion says why on standard error.
         Some(failure) => _ = Errno::from(Error::from(failure)),
     }

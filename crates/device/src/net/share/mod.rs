@@ -34,6 +34,7 @@ use std::time::Duration;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use veroce_proto::Instant;
 use veroce_seal::{Challenge, Credential};
+use veroce_wire::Envelope;
 use veroce_wire::cm::{CommId, ServiceId};
 
 use self::attachment::{Attachment, START_TIME};
@@ -106,11 +107,11 @@ pub(crate) struct Group {
     pub(super) udp_ports: UdpPorts,
     /// The entries of an inbox that is being sorted.
     unsorted: Vec<Entry>,
-    /// What peers have found to be wrong, each with the address that it came from.
-    pub findings: Vec<(IpAddr, Inquiry)>,
+    /// The packets in which peers say what they have found to be wrong, and echoes. None has been checked.
+    pub findings: Vec<(Envelope, Vec<u8>)>,
     /// A packet socket sees what comes from other hosts, so a relay's copy is one too many.
     pub has_tap: bool,
-    /// Findings are clear, so with a key they go to the inbox, to be refused like any clear packet.
+    /// With a key, a clear finding goes to the inbox, to be refused like any clear packet.
     pub has_key: bool,
     /// The questions about this process that its stand-in has refused.
     pub dropped_challenges: u64,
@@ -278,9 +279,12 @@ impl Group {
         while let (start, buffer @ [_, ..]) = inbox.spare(1) {
             let entry = match connection.receive(&mut buffer[..BUFFER_LEN])? {
                 None => break,
-                Some((Message::Finding(Datagram { envelope, bytes, .. }), _)) if !self.has_key => {
-                    let finding = Inquiry::parse(bytes).filter(|_| self.findings.len() < MAX_FINDINGS);
-                    self.findings.extend(finding.map(|finding| (envelope.source, finding)));
+                Some((Message::Finding(Datagram { envelope, bytes, .. }), _))
+                    if Inquiry::parse(bytes).is_some_and(|it| it.has_sealed_header == self.has_key) =>
+                {
+                    if self.findings.len() < MAX_FINDINGS {
+                        self.findings.push((envelope, bytes.to_vec()));
+                    }
                     None
                 }
                 Some((Message::Packets(datagram) | Message::Finding(datagram), _)) => {

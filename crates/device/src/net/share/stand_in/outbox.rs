@@ -1,4 +1,5 @@
 //! The CM messages that the stand-in sends: refusals for ports that nobody has, and dead processes' farewells.
+//! Echoes leave by the same sockets.
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -44,27 +45,36 @@ impl Outbox {
         self.send_message(&Farewell { source: *source, destination: *destination, is_sealed: false, bytes });
     }
 
-    /// A failure loses the message, as the network may.
     fn send_message(&mut self, Farewell { source, destination, is_sealed, bytes }: &Farewell) {
+        self.send_packet([*source, *destination], |envelope| {
+            if *is_sealed { bytes.clone() } else { management_packet(envelope, bytes) }
+        });
+    }
+
+    /// Sends to port 4791. A failure loses the packet, as the network may.
+    pub fn send_packet(
+        &mut self,
+        [source, destination]: [IpAddr; 2],
+        packet: impl FnOnce(&Envelope) -> Vec<u8>,
+    ) {
         let open = || -> io::Result<_> {
-            let socket = socket::open_udp(*source)?;
-            socket::bind(&socket, *source, 0, self.link)?;
+            let socket = socket::open_udp(source)?;
+            socket::bind(&socket, source, 0, self.link)?;
             socket::local_port(&socket).map(|port| (socket, port))
         };
-        if !self.sockets.contains_key(source) {
-            self.sockets.extend(open().map(|opened| (*source, opened)));
+        if !self.sockets.contains_key(&source) {
+            self.sockets.extend(open().map(|opened| (source, opened)));
         }
-        let Some((socket, source_port)) = self.sockets.get(source) else { return };
+        let Some((socket, source_port)) = self.sockets.get(&source) else { return };
         let envelope = Envelope {
             protocol: Protocol::RoceV2,
-            source: *source,
-            destination: *destination,
+            source,
+            destination,
             source_port: *source_port,
             traffic_class: TrafficClass(0),
         };
-        let to = socket::endpoint(*destination, ROCEV2_PORT, self.link);
-        let packet = if *is_sealed { bytes } else { &management_packet(&envelope, bytes) };
-        _ = sendto(socket.as_raw_fd(), packet, &to, MsgFlags::empty());
+        let to = socket::endpoint(destination, ROCEV2_PORT, self.link);
+        _ = sendto(socket.as_raw_fd(), &packet(&envelope), &to, MsgFlags::empty());
     }
 
     pub fn close_sockets(&mut self) {

@@ -21,7 +21,7 @@ use crate::net::{Datagram, socket};
 pub(super) const PING_PATIENCE: Duration = Duration::from_millis(2);
 
 pub(super) enum Question {
-    Clear(Inquiry),
+    Inquiry(Inquiry),
     /// From a peer that has a key, perhaps [referred](super::referral) to us over this connection.
     Sealed(Challenge, Option<RawFd>),
 }
@@ -121,19 +121,17 @@ impl StandIn {
             }
             return true;
         }
-        let Some(mad) = management_payload(packet).filter(|_| envelope.protocol == Protocol::RoceV2) else {
-            return false;
-        };
-        let is_intact = Icrc::new(envelope, packet.len()).solve_id(0, packet).is_some();
-        match Inquiry::parse(packet) {
-            Some(inquiry) => self.on_inquiry(envelope, packet, inquiry),
-            None if is_intact => {
+        let is_intact = || Icrc::new(envelope, packet.len()).solve_id(0, packet).is_some();
+        match (Inquiry::parse(packet), management_payload(packet)) {
+            _ if envelope.protocol != Protocol::RoceV2 => return false,
+            (Some(inquiry), _) => self.on_inquiry(envelope, packet, inquiry),
+            (None, Some(mad)) if is_intact() => {
                 self.refuser.receive(veroce_proto::Instant::ZERO, envelope, mad);
                 while let Some(refusal) = self.refuser.poll_transmit() {
                     self.outbox.send(&refusal);
                 }
             }
-            None => return false,
+            _ => return false,
         }
         true
     }
@@ -151,13 +149,16 @@ impl StandIn {
         let slot = self.slot_of(inquiry.subject, envelope);
         let inquiry = Inquiry { len: packet.len() as u32, ..inquiry };
         match (inquiry.statement, self.client_of(slot).map(|index| &mut self.clients[index])) {
-            (Statement::Question, Some(client)) => client.ask((*envelope, Question::Clear(inquiry))),
+            (Statement::Question, Some(client)) => client.ask((*envelope, Question::Inquiry(inquiry))),
             // A process that was stopped when the last stand-in died has not come to this one.
             (Statement::Question, None) if self.slots.is_taken(slot) => {
                 self.reply(envelope, inquiry, Statement::Stopped)
             }
             (Statement::Question, None) => self.reply(envelope, inquiry, Statement::Gone),
-            (Statement::PathDropsOver(_) | Statement::Translated, Some(client)) => {
+            (
+                Statement::PathDropsOver(_) | Statement::Translated | Statement::SeenAs | Statement::Echo,
+                Some(client),
+            ) => {
                 client.connection.send(&Message::Finding(Datagram::lone(envelope, packet)));
             }
             _ => {}
@@ -172,7 +173,7 @@ impl StandIn {
     pub(super) fn reply_for(&mut self, index: usize, presence: Presence) {
         for (arrived, question) in std::mem::take(&mut self.clients[index].inquiries) {
             match question {
-                Question::Clear(inquiry) => self.reply(&arrived, inquiry, presence.into()),
+                Question::Inquiry(inquiry) => self.reply(&arrived, inquiry, presence.into()),
                 Question::Sealed(challenge, asker) => {
                     let addresses = [arrived.source, arrived.destination];
                     let mut credentials = self.clients[index].credentials.iter();
@@ -186,7 +187,14 @@ impl StandIn {
         }
     }
 
-    fn reply(&self, arrived: &Envelope, inquiry: Inquiry, statement: Statement) {
+    fn reply(&mut self, arrived: &Envelope, inquiry: Inquiry, statement: Statement) {
+        if let Some(slot) = inquiry.echo_to {
+            let (subject, addresses) = (Subject::Slot(slot.get()), [arrived.destination, arrived.source]);
+            let echo = Inquiry { subject, statement: Statement::Echo, addresses, echo_to: None, ..inquiry };
+            return self
+                .outbox
+                .send_packet(addresses, |envelope| echo.to_packet(envelope, Inquiry::SHORTEST));
+        }
         let source_port = veroce_wire::ROCEV2_PORT;
         let back =
             Envelope { source: arrived.destination, destination: arrived.source, source_port, ..*arrived };
