@@ -40,8 +40,14 @@ def test_a_stopped_peer_with_a_key(host, veroce, datapath):
     host.run("veroce", "run", *options, "--", build(veroce, "stopped_peer"), root=True, timeout=30)
 
 
+@pytest.mark.parametrize("case", ["peer_ends_while_connecting", "no_descriptor_left"])
+def test_case_with_a_key(host, veroce, case):
+    host.run("veroce", "keygen", "key")
+    host.run("veroce", "run", "--key-file", "key", "--", build(veroce, case), timeout=30)
+
+
 @pytest.mark.parametrize(
-    "case", ["quick_events", "two_events", "stopped_peer", "unmapped_region", "peer_ends"]
+    "case", ["quick_events", "two_events", "stopped_peer", "unmapped_region", "peer_ends", "closed_streams"]
 )
 def test_case_over_udp(host, veroce, case):
     host.run("veroce", "run", "--shared-memory", "off", "--", build(veroce, case), root=True, timeout=30)

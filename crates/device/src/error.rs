@@ -4,9 +4,9 @@ use std::io;
 
 use veroce_proto::{Access, Fault, ModifyError, PostError, SettingError, Violation};
 
-use crate::NetError;
 use crate::cm::ConnectError;
 use crate::settings::LoadError;
+use crate::{NetError, limits};
 
 /// Why a call on the device failed. What goes wrong later, on the wire, is a completion's `Status`.
 #[derive(Debug, thiserror::Error)]
@@ -76,11 +76,13 @@ pub enum Error {
     /// Nothing completed in time.
     #[error("nothing completed within {0:?}")]
     Timeout(std::time::Duration),
-    /// The object belongs to the process that this one was forked from.
-    #[error("this object belongs to the parent process; open the device again after fork")]
+    /// The object belongs to the process that this one was forked from, or the program has closed the device's descriptors.
+    #[error(
+        "this object belongs to the parent process; open the device again after fork, or after closing its descriptors"
+    )]
     Forked,
     /// The system refused a resource.
-    #[error("cannot {0}: {1}")]
+    #[error("cannot {}: {}{}", .0, .1, limits::remedy(.1).map(|it| format!("\nhelp: {it}")).unwrap_or_default())]
     System(&'static str, io::Error),
 }
 

@@ -22,6 +22,18 @@ pub const MAX_DOMAINS: u32 = 65_536;
 /// The most memory regions, and also the most memory windows.
 pub const MAX_REGIONS: u32 = 1 << 20;
 
+pub(crate) const DESCRIPTORS_HELP: &str = "raise the limit on open files with `ulimit -n`";
+const THREADS_HELP: &str = "raise the limit on threads: `ulimit -u`, or the container's limit on processes";
+
+/// The remedy, if the system has refused a descriptor or a thread because of a limit.
+pub(crate) fn remedy(cause: &std::io::Error) -> Option<&'static str> {
+    match cause.raw_os_error()? {
+        libc::EMFILE | libc::ETOOMANYREFS => Some(DESCRIPTORS_HELP),
+        libc::EAGAIN => Some(THREADS_HELP),
+        _ => None,
+    }
+}
+
 /// The device's limits, or the profile's where those are lower.
 pub(crate) fn under(settings: &veroce_proto::Settings) -> Limits {
     settings.profile.limits.min(Limits {

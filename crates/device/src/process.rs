@@ -18,10 +18,10 @@ use veroce_wire::Protocol;
 use crate::shards::Shards;
 use crate::shared::{Guard, Shared};
 use crate::testing::plan::{self, Plan};
-use crate::{Error, Interface, closing, diagnostics};
+use crate::{Error, Interface, closing, diagnostics, net};
 
-/// Engines, each under a description of all that its network was opened with.
-type Engines = Vec<(String, Weak<Shards>)>;
+/// Engines, each under a description of all that its network was opened with, and with its first shard.
+type Engines = Vec<(String, Weak<Shards>, Weak<Shared>)>;
 
 static ENGINES: Mutex<Engines> = Mutex::new(Vec::new());
 static INTERFACE_WATCHER: OnceLock<fn()> = OnceLock::new();
@@ -34,10 +34,25 @@ thread_local! {
     static FORKING: RefCell<Option<(MutexGuard<'static, Engines>, MutexGuard<'static, Plan>)>> = const { RefCell::new(None) };
 }
 
-/// How many forks lie between this process and the first to open a device.
+/// Changes at each fork, and when the program closes our descriptors. What an earlier generation opened is dead.
 #[inline]
 pub(crate) fn generation() -> u32 {
     GENERATION.load(Relaxed)
+}
+
+/// The program has closed the descriptors of this generation.
+#[cold]
+pub(crate) fn end_generation(generation: u32) {
+    if GENERATION.compare_exchange(generation, generation + 1, Relaxed, Relaxed).is_ok() {
+        net::forget_descriptors();
+    }
+}
+
+/// Forgets the engines that have ended, or whose descriptors the program has closed.
+fn prune(engines: &mut Engines) {
+    engines.retain(|(_, all, first)| {
+        all.strong_count() > 0 && first.upgrade().is_some_and(|it| it.check_descriptors())
+    });
 }
 
 fn engines() -> MutexGuard<'static, Engines> {
@@ -59,15 +74,15 @@ pub(crate) fn engine(interface: &Interface, settings: &Settings) -> Result<Arc<S
         (namespace, interface.index(), interface.addresses().first(), settings.protocol == Protocol::RoceV1);
     let name = format!("{place:?} {:?}", (datapath, vlan, priority, pcap, receive_buffer, key_file));
     let mut engines = engines();
-    engines.retain(|(_, engine)| engine.strong_count() > 0);
+    prune(&mut engines);
     if let Some(running) =
-        engines.iter().filter(|(other, _)| *other == name).find_map(|(_, engine)| engine.upgrade())
+        engines.iter().filter(|(other, ..)| *other == name).find_map(|(_, engine, _)| engine.upgrade())
     {
         return Ok(running);
     }
     let running = Arc::new(Shards::open(interface, settings)?);
     OWNER.store(std::process::id(), Relaxed);
-    engines.push((name, Arc::downgrade(&running)));
+    engines.push((name, Arc::downgrade(&running), running.first().downgrade()));
     Ok(running)
 }
 
@@ -77,7 +92,9 @@ pub(crate) fn network_namespace() -> Option<u64> {
 }
 
 extern "C" fn before_fork() {
-    _ = FORKING.try_with(|held| held.replace(Some((engines(), plan::lock()))));
+    let mut engines = engines();
+    prune(&mut engines);
+    _ = FORKING.try_with(|held| held.replace(Some((engines, plan::lock()))));
 }
 
 extern "C" fn after_fork() {
@@ -122,9 +139,9 @@ fn lock_at_exit(shard: &Shared) -> Option<Guard<'_>> {
 
 fn visit_at_exit(visit: fn(&Shared) -> Option<Guard<'_>>) {
     let Ok(engines) = ENGINES.try_lock() else { return };
-    for running in engines.iter().filter_map(|(_, engine)| engine.upgrade()) {
+    for running in engines.iter().filter_map(|(_, engine, _)| engine.upgrade()) {
         // The first goes last, since its CM disconnects.
-        for shard in running.iter().skip(1).chain([running.first()]) {
+        for shard in running.iter().skip(1).chain([running.first()]).filter(|it| it.check_descriptors()) {
             if let Some(engine) = visit(shard) {
                 engine.resources.network.finish_capture();
             }

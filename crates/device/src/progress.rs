@@ -99,6 +99,9 @@ impl<'a> Progress<'a> {
             let now = engine.clock.now();
             if now >= self.next_chores || self.has_chores() || engine.resources.network.group.must_listen(now)
             {
+                if !self.shared.check_descriptors() {
+                    return Err(Error::Forked);
+                }
                 let question = engine.housekeep();
                 if question.is_some() || self.descriptors.len() == 1 {
                     if let Some(ask) = question {
@@ -183,7 +186,9 @@ impl<'a> Progress<'a> {
     fn wait(&mut self, count: usize, timeout: Option<Duration>) -> bool {
         process::wait_for(&mut self.descriptors[..count], timeout);
         let has_rung = self.descriptors[0].revents != 0;
-        if has_rung {
+        // A number that the program has closed, or has given to a file of its own, seems to ring.
+        let is_doubtful = self.descriptors[0].revents != libc::POLLIN || timeout.is_none_or(|it| it > CHORES);
+        if has_rung && (!is_doubtful || self.shared.check_descriptors()) {
             _ = self.shared.bell.read();
         }
         has_rung

@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError, Weak};
 use std::time::Duration;
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::eventfd::EventFd;
 use veroce_proto::Instant;
 
 use crate::engine::Engine;
+use crate::net::{self, FileId};
 use crate::shards::{Driver, Letters};
 use crate::{Error, after_unlock, process};
 
@@ -43,6 +44,7 @@ pub(crate) struct Shared {
     lease_end: AtomicU64,
     /// Wakes the progress thread.
     pub bell: EventFd,
+    bell_id: Option<FileId>,
     /// Its place among the shards of its device.
     pub index: usize,
     pub driver: Driver,
@@ -54,8 +56,7 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub fn new(mut engine: Engine) -> Result<Arc<Self>, Error> {
-        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
-        let bell = bell.map_err(|errno| Error::System("make an event descriptor", errno.into()))?;
+        let bell = net::open_event_fd().map_err(|error| Error::System("make an event descriptor", error))?;
         Ok(Arc::new_cyclic(|this| {
             engine.resources.flushes.shard = Weak::clone(this);
             engine.resources.pager.shard = Weak::clone(this);
@@ -67,6 +68,7 @@ impl Shared {
                 contenders: AtomicU32::new(0),
                 is_polled: AtomicBool::new(false),
                 lease_end: AtomicU64::new(0),
+                bell_id: FileId::of(&bell),
                 bell,
                 completed: Condvar::new(),
                 generation: process::generation(),
@@ -88,6 +90,15 @@ impl Shared {
     #[inline]
     pub fn is_inherited(&self) -> bool {
         self.generation != process::generation()
+    }
+
+    /// Whether the descriptors are still ours. A program may close them all, as it would a card's, and open files of its
+    /// own. Every device then counts as inherited, so that nothing touches those numbers again. It costs a system call.
+    pub fn check_descriptors(&self) -> bool {
+        if !self.is_inherited() && FileId::of(&self.bell) != self.bell_id {
+            process::end_generation(self.generation);
+        }
+        !self.is_inherited()
     }
 
     #[inline]

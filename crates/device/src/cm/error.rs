@@ -19,7 +19,7 @@ pub enum ConnectError {
         .peer.ip()
     )]
     TimedOut { peer: SocketAddr },
-    #[error("cannot reach {peer}: {cause}\nhelp: check the address, and this host's routes with `ip route`")]
+    #[error("cannot reach {peer}: {cause}\nhelp: {}", crate::limits::remedy(.cause).unwrap_or("check the address, and this host's routes with `ip route`"))]
     NoRoute { peer: IpAddr, cause: io::Error },
     #[error(
         "this device has no address to use for {address}\n\

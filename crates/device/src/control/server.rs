@@ -16,7 +16,7 @@ use veroce_wire::Qpn;
 
 use super::message::{Request, Response};
 use super::{device, is_user, name_prefix};
-use crate::net::Descriptor;
+use crate::net::{Descriptor, FileId};
 use crate::process;
 use crate::shared::Shared;
 
@@ -27,26 +27,33 @@ const PATIENCE: TimeVal = TimeVal::new(0, 500_000);
 pub(crate) struct Server {
     listener: Arc<Descriptor>,
     thread: Option<JoinHandle<()>>,
-    owner: u32,
+    /// The process, and its generation.
+    owner: (u32, u32),
 }
 
 pub(crate) fn serve(device: Weak<Shared>) -> io::Result<Server> {
     let owner = std::process::id();
     let name = format!("{}{owner}/{:016x}", name_prefix(), getrandom::u64().map_err(|_| Errno::EIO)?);
-    let listener =
-        Arc::new(Descriptor::new(UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?));
+    let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
+    listener.set_nonblocking(true)?;
+    let listener = Arc::new(Descriptor::new(listener));
     // A program that becomes another user is still managed by the one whose name its socket has.
     let user = nix::unistd::geteuid();
-    let theirs = Arc::clone(&listener);
-    let thread = process::spawn("veroce-control", move || run(&theirs, &device, user))?;
-    Ok(Server { listener, thread: Some(thread), owner })
+    let (theirs, id, spare) = (Arc::clone(&listener), FileId::of(&listener), Descriptor::spare());
+    let thread = process::spawn("veroce-control", move || {
+        run(&theirs, id, spare, &device, user);
+        if FileId::of(&theirs) != id {
+            std::mem::forget(theirs);
+        }
+    })?;
+    Ok(Server { listener, thread: Some(thread), owner: (owner, process::generation()) })
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
         let Some(thread) = self.thread.take() else { return };
-        if self.owner != std::process::id() {
-            // A forked child has no such thread.
+        if self.owner != (std::process::id(), process::generation()) {
+            // A forked child has no such thread, and a socket that the program has closed cannot wake it.
             return std::mem::forget(thread);
         }
         _ = shutdown(self.listener.as_raw_fd(), Shutdown::Both);
@@ -54,8 +61,22 @@ impl Drop for Server {
     }
 }
 
-fn run(listener: &Descriptor, device: &Weak<Shared>, user: nix::unistd::Uid) {
+/// `spare` lets a program that has used up its descriptors be managed.
+fn run(
+    listener: &Descriptor,
+    ours: Option<FileId>,
+    mut spare: Option<Descriptor>,
+    device: &Weak<Shared>,
+    user: nix::unistd::Uid,
+) {
     loop {
+        // A thread that waited in `accept` would hold the lowest free number, on which the program's `dup2` then fails.
+        _ = poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
+        if FileId::of(listener) != ours {
+            // The program has closed our descriptors, and the numbers are its own.
+            return std::mem::forget(spare);
+        }
+        drop(spare);
         match listener.accept(true) {
             Ok(caller) if is_user(&caller, user) => _ = converse(&caller, device),
             Ok(_stranger) => {}
@@ -63,6 +84,7 @@ fn run(listener: &Descriptor, device: &Weak<Shared>, user: nix::unistd::Uid) {
             // Descriptors have run out, and may come back.
             Err(_) => std::thread::sleep(Duration::from_millis(50)),
         }
+        spare = Descriptor::spare();
     }
 }
 

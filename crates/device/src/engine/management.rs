@@ -54,6 +54,9 @@ impl Engine {
         {
             network.expect_peer(now, &envelope, mra.remote_id.slot());
         }
+        if let Message::Req(request) = &transmit.mad.message {
+            network.address_farewell(now, request.local_id, request.service_id);
+        }
         network.set_sender(Qpn::MANAGEMENT);
         network.push(now, &envelope, Qpn::MANAGEMENT, packet.len()).copy_from_slice(&packet);
         // A batch is steered whole by its first packet, and each message may be for another process.

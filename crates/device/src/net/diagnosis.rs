@@ -14,6 +14,7 @@ use veroce_wire::{Envelope, Header, Opcode, Protocol, Psn, Qpn, ROCEV2_PORT, VER
 use super::udp::Egress;
 use super::{Descriptor, socket};
 use crate::after_unlock;
+use crate::limits::DESCRIPTORS_HELP;
 
 pub(crate) const NAT_HELP: &str = "the ICRC covers addresses and ports, so RoCE cannot cross NAT; use addresses that reach each other directly";
 
@@ -50,6 +51,8 @@ pub(crate) enum Diagnosis {
     /// Our GID is a loopback address, and the peer is on another host.
     SourceIsLoopback,
     Keys(veroce_seal::Mismatch),
+    /// We could open no socket to send from.
+    NoDescriptor,
 }
 
 impl Diagnosis {
@@ -67,6 +70,7 @@ impl Diagnosis {
                 "check the address, the link, and the route to it from this device's address"
             }
             Self::Keys(mismatch) => mismatch.help(),
+            Self::NoDescriptor => DESCRIPTORS_HELP,
             Self::Forbidden => "allow UDP ports 4791 and 4794 in the firewalls on the way",
             Self::NotRoutable => "put both hosts on one segment, or run with --protocol rocev2",
             Self::DropsLarge { .. } => {
@@ -113,6 +117,9 @@ impl fmt::Display for Diagnosis {
             }
             Self::Unreachable => f.write_str("the host is unreachable"),
             Self::Keys(mismatch) => mismatch.fmt(f),
+            Self::NoDescriptor => {
+                f.write_str("this process has no descriptor left for a socket to send from")
+            }
             Self::Forbidden => f.write_str("a firewall refuses the packets"),
             Self::NotRoutable => f.write_str("it is behind a router, and RoCEv1 does not route"),
             Self::DropsLarge { passes } => {

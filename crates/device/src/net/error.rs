@@ -108,7 +108,7 @@ impl NetError {
 
 fn remedy(cause: &io::Error) -> &'static str {
     match cause.raw_os_error() {
-        Some(libc::EMFILE | libc::ETOOMANYREFS) => "raise the limit on open files with `ulimit -n`",
+        Some(libc::EMFILE | libc::ETOOMANYREFS) => crate::limits::DESCRIPTORS_HELP,
         Some(libc::EPERM | libc::EACCES) => "a sandbox or a security policy forbids it; allow it there",
         _ => "`veroce doctor` checks this host's set-up",
     }

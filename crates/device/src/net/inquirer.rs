@@ -89,6 +89,8 @@ pub(crate) struct Inquirer {
     behind_nat: BTreeMap<IpAddr, Instant>,
     /// One for each source address that has a case, with its port.
     sockets: BTreeMap<IpAddr, (Descriptor, u16)>,
+    /// While there is no socket, since the program may take every other descriptor.
+    spare: Option<Descriptor>,
     egress: Egress,
     deadline: Option<Instant>,
 }
@@ -101,6 +103,7 @@ impl Inquirer {
             cases: BTreeMap::new(),
             behind_nat: BTreeMap::new(),
             sockets: BTreeMap::new(),
+            spare: Descriptor::spare(),
             egress: Egress::new(link),
             deadline: None,
         }
@@ -201,6 +204,9 @@ impl Inquirer {
             _ = self.send(now, target, |envelope| question.to_packet(envelope, len));
         }
         self.sockets.retain(|source, _| self.cases.keys().any(|target| target.source == *source));
+        if self.sockets.is_empty() && self.spare.is_none() {
+            self.spare = Descriptor::spare();
+        }
         self.deadline = self.cases.values().map(|case| case.next_round).min();
         news
     }
@@ -301,6 +307,7 @@ impl Inquirer {
     ) -> io::Result<()> {
         let Target { source, destination, .. } = target;
         if !self.sockets.contains_key(&source) {
+            self.spare = None;
             let socket = socket::open_udp(source)?;
             socket::bind(&socket, source, 0, self.link)?;
             let port = socket::local_port(&socket)?;

@@ -42,7 +42,7 @@ use veroce_wire::{Envelope, Protocol, Qpn};
 use self::batch::Batch;
 pub use self::counters::NetCounters;
 use self::datapath::Datapath;
-pub(crate) use self::descriptor::Descriptor;
+pub(crate) use self::descriptor::{Descriptor, FileId, forget_descriptors, open_event_fd};
 use self::diagnosis::Probes;
 pub(crate) use self::diagnosis::{Diagnosis, NAT_HELP};
 pub use self::error::NetError;
@@ -354,6 +354,9 @@ impl Network {
             return Some(Diagnosis::Keys(mismatch));
         }
         let refusal = self.output.last_error.filter(|(destination, _)| *destination == envelope.destination);
+        if refusal.is_some_and(|(_, errno)| errno == libc::EMFILE) {
+            return Some(Diagnosis::NoDescriptor);
+        }
         let refusal =
             refusal.and_then(|(_, errno)| Diagnosis::from_icmp(errno, envelope.protocol.udp_port()?));
         let heard = self.output.datapath.diagnose(now, envelope).or(refusal);

@@ -6,7 +6,7 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, RawFd};
 
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags, EpollTimeout};
 use veroce_wire::{Protocol, ROCEV2_PORT};
 
 use super::inbox::BURST;
@@ -50,7 +50,7 @@ pub(super) struct Memberships {
 impl Memberships {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
-            ready: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
+            ready: crate::net::descriptor::open_epoll()?,
             all: Vec::new(),
             burst: ReceiveHeaders::new(),
         })

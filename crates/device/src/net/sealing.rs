@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use veroce_proto::cm::Transmit;
 use veroce_proto::{Instant, Settings};
 use veroce_seal::{ClearPacket, Limits, Mismatch, Packets, Sealer};
-use veroce_wire::cm::{CommId, Mad, Recipient};
+use veroce_wire::cm::{CommId, Mad, Recipient, ServiceId};
 use veroce_wire::icrc::{self, Icrc};
 use veroce_wire::sealed::{Header, OVERHEAD};
 use veroce_wire::{Envelope, Protocol, TrafficClass};
@@ -31,6 +31,8 @@ pub(super) struct Sealing {
     sealed: Vec<u8>,
     /// Kept, to be sealed again when the keys change.
     farewells: HashMap<CommId, Transmit>,
+    /// For each request that has had no answer, its service and the slot that it went to. Its farewell names neither.
+    requests: HashMap<CommId, (ServiceId, Option<u8>)>,
     /// There may be something for [`Network::poll_farewell`], [`Network::poll_mismatch`] or [`Network::poll_clear_packet`].
     has_news: bool,
 }
@@ -50,6 +52,7 @@ impl Sealing {
             fork_mark: ForkMark::new(),
             sealed: Vec::new(),
             farewells: HashMap::new(),
+            requests: HashMap::new(),
             has_news: false,
         })
     }
@@ -204,6 +207,12 @@ impl Network {
             }
             len > 0
         });
+        // Before the requests leave that waited for this.
+        if sealing.sealer.take_listener_news() {
+            for (id, (service, _)) in sealing.requests.clone() {
+                self.address_farewell(now, id, service);
+            }
+        }
         self.output.send_sealers_own(now);
     }
 
@@ -263,6 +272,7 @@ impl Network {
         let sealing = &mut self.output.sealing;
         let Some(farewell) = farewell else {
             sealing.farewells.remove(&id);
+            sealing.requests.remove(&id);
             return self.group.set_farewells(id, &[]);
         };
         let Transmit { source, destination, .. } = farewell;
@@ -271,14 +281,30 @@ impl Network {
         if !sealing.is_on() {
             return self.group.set_farewells(id, &[with(false, mad.to_vec())]);
         }
-        // A request that has had no answer names no process to seal it for. Its listener times out.
-        let Some(Recipient::Connection(peer)) = Mad::peek_recipient(&mad) else { return };
+        sealing.farewells.insert(id, farewell);
+        let slot = if let Some(Recipient::Connection(peer)) = Mad::peek_recipient(&mad) {
+            sealing.requests.remove(&id);
+            Some(peer.slot())
+        } else {
+            sealing.requests.get(&id).and_then(|&(_, slot)| slot)
+        };
+        let Some(slot) = slot else { return };
         let (protocol, traffic_class) = (Protocol::RoceV2, TrafficClass(0));
         let envelope = Envelope { protocol, source, destination, source_port: 0, traffic_class };
-        let sealed =
-            sealing.sealer.seal_farewell(&envelope, peer.slot(), &management_packet(&envelope, &mad));
-        sealing.farewells.insert(id, farewell);
+        let sealed = sealing.sealer.seal_farewell(&envelope, slot, &management_packet(&envelope, &mad));
         self.group.set_farewells(id, &sealed.into_iter().map(|it| with(true, it)).collect::<Vec<_>>());
+    }
+
+    /// Seals the farewell of a request that is about to leave for the process that listens, once that is known.
+    pub fn address_farewell(&mut self, now: Instant, id: CommId, service: ServiceId) {
+        let Sealing { sealer, farewells, requests, .. } = &mut self.output.sealing;
+        let Some(farewell) = farewells.get(&id) else { return };
+        let (_, known) = requests.entry(id).or_insert((service, None));
+        let slot = sealer.listener(now, [farewell.source, farewell.destination], service.0);
+        if slot.is_some() && std::mem::replace(known, slot) != slot {
+            let farewell = farewell.clone();
+            self.set_farewell(id, Some(farewell));
+        }
     }
 
     /// A peer is silent: says if its keys are why, and makes a new session in case it has lost the old one.

@@ -81,6 +81,7 @@ pub(super) struct Attempts {
     by_id: FxHashMap<u32, Destination>,
     held_bytes: usize,
     overdue: Vec<([IpAddr; 2], u8)>,
+    has_listener_news: bool,
     pub deadline: Option<Instant>,
 }
 
@@ -111,6 +112,18 @@ impl Sealer {
     /// Whether packets are waiting for a handshake.
     pub fn is_holding(&self) -> bool {
         self.attempts.held_bytes > 0
+    }
+
+    /// The slot that has just answered for a service, between our address and the peer's.
+    pub fn listener(&self, now: Instant, [local, remote]: [IpAddr; 2], service: u64) -> Option<u8> {
+        let found = self.listeners.get(&Destination { local, remote, target: Target::Service(service) });
+        found.filter(|(_, until)| now < *until).map(|&(slot, _)| slot)
+    }
+
+    /// Whether a listener has answered since this was last asked.
+    #[inline]
+    pub fn take_listener_news(&mut self) -> bool {
+        std::mem::take(&mut self.attempts.has_listener_news)
     }
 
     /// A handshake that has long had no answer: our address and the peer's, and the peer's slot.
@@ -258,6 +271,7 @@ impl Sealer {
         let is_lookup = matches!(destination.target, Target::Service(_));
         if is_lookup {
             self.listeners.insert(destination, (peer.slot, now + LISTENER_LIFE));
+            self.attempts.has_listener_news = true;
         }
         // Connecting again and again to one process must not push out the sessions that its packets are on.
         let is_good =

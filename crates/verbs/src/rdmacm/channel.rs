@@ -49,7 +49,8 @@ pub struct Channel {
 
 impl Channel {
     pub fn new() -> Result<Arc<Self>> {
-        let ready = Readiness::new()?;
+        let ready =
+            Readiness::new().map_err(|error| veroce_device::Error::System("make an event channel", error))?;
         let fd = ready.as_fd().as_raw_fd();
         let channel = Arc::new(Self { c: rdma_event_channel { fd }, queue: Mutex::default(), ready });
         lock(&OPEN).insert(channel.as_ptr() as usize, channel.clone());

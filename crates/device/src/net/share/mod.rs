@@ -31,7 +31,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use veroce_proto::Instant;
 use veroce_seal::{Challenge, Credential};
 use veroce_wire::Envelope;
@@ -165,7 +165,7 @@ impl Group {
             guest_addresses: Vec::new(),
             relays: Vec::new(),
             attachment,
-            readiness: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
+            readiness: crate::net::descriptor::open_epoll()?,
             slots,
             ports,
             farewells: Farewells::new()?,

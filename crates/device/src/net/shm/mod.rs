@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::Duration;
 
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags, EpollTimeout};
 use slab::Slab;
 use veroce_proto::{Instant, Train};
 
@@ -118,7 +118,7 @@ impl Rings {
             counters: RingCounters::default(),
             slot,
             link: interface.index(),
-            readiness: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
+            readiness: crate::net::descriptor::open_epoll()?,
             listeners: Slab::new(),
             callers: Slab::new(),
             outbound: Slab::new(),

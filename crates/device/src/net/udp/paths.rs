@@ -70,11 +70,19 @@ pub(super) struct Paths {
     sources: Vec<Source>,
     complaints: VecDeque<Complaint>,
     egress: Egress,
+    /// Until the first packet, since the program may take every other descriptor.
+    spare: Option<Descriptor>,
 }
 
 impl Paths {
     pub fn new(link: u32) -> Self {
-        Self { link, sources: Vec::new(), complaints: VecDeque::new(), egress: Egress::new(link) }
+        Self {
+            link,
+            sources: Vec::new(),
+            complaints: VecDeque::new(),
+            egress: Egress::new(link),
+            spare: Descriptor::spare(),
+        }
     }
 
     /// Closes the sockets of every other address.
@@ -87,6 +95,7 @@ impl Paths {
     #[inline]
     pub fn select(&mut self, now: Instant, envelope: &mut Envelope) -> io::Result<()> {
         let index = self.sources.iter().position(|it| it.address == envelope.source).unwrap_or_else(|| {
+            self.spare = None;
             let shared = SHARED_PORTS.map(|_| None).collect();
             self.sources.push(Source {
                 address: envelope.source,

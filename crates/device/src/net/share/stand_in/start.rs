@@ -74,8 +74,6 @@ fn become_stand_in(link: u32, owner: u32) -> io::Result<()> {
         inherited.into_iter().filter(|&number| number > 1).for_each(|number| _ = libc::close(number));
         [0, 1].map(|number| Descriptor::new(OwnedFd::from_raw_fd(number)))
     };
-    // A panic's message must not go to whatever is opened next.
-    let _standard_error = std::fs::File::open("/dev/null");
     _ = prctl::set_name(NAME);
     _ = std::env::set_current_dir("/");
     _ = getrlimit(Resource::RLIMIT_NOFILE)
