@@ -40,6 +40,18 @@ def test_a_stopped_peer_with_a_key(host, veroce, datapath):
     host.run("veroce", "run", *options, "--", build(veroce, "stopped_peer"), root=True, timeout=30)
 
 
+def test_a_limit_on_file_size_names_itself(host, veroce):
+    # Standard error is a file too, and must hold the message.
+    command = ("veroce", "run", "--", "prlimit", "--fsize=340", build(veroce, "peer_ends_while_connecting"))
+    host.start(*command).wait_for_output("ulimit -f", timeout=10)
+
+
+def test_a_message_does_not_pass_the_limit_on_file_size(host, veroce):
+    program = build(veroce, "read_depth")
+    assert "veroce: error" in host.run("veroce", "run", "--", program).stderr
+    host.run("veroce", "run", "--", "prlimit", "--fsize=0", program)
+
+
 @pytest.mark.parametrize("case", ["peer_ends_while_connecting", "no_descriptor_left"])
 def test_case_with_a_key(host, veroce, case):
     host.run("veroce", "keygen", "key")

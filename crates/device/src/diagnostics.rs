@@ -6,6 +6,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::stat::fstat;
 
 use crate::{after_unlock, process};
 
@@ -95,8 +97,19 @@ pub fn note(text: &str, is_quiet: bool) {
     }
 }
 
+/// Whether standard error is a file that `ulimit -f` keeps from growing by `len`. A write would then raise SIGXFSZ.
+fn passes_file_limit(len: usize) -> bool {
+    let (Ok(file), Ok((limit, _))) = (fstat(std::io::stderr()), getrlimit(Resource::RLIMIT_FSIZE)) else {
+        return false;
+    };
+    file.st_mode & libc::S_IFMT == libc::S_IFREG && file.st_size as u64 + len as u64 > limit
+}
+
 fn print(text: &str) {
     let lines: String = text.lines().map(|line| format!("veroce: {line}\n")).collect();
+    if passes_file_limit(lines.len()) {
+        return;
+    }
     // Not through `std`, whose lock another thread may hold while it waits.
     let write = move || _ = nix::unistd::write(std::io::stderr(), lines.as_bytes());
     let standard_error = std::io::stderr();

@@ -23,7 +23,8 @@ pub const MAX_DOMAINS: u32 = 65_536;
 pub const MAX_REGIONS: u32 = 1 << 20;
 
 pub(crate) const DESCRIPTORS_HELP: &str = "raise the limit on open files with `ulimit -n`";
-const THREADS_HELP: &str = "raise the limit on threads: `ulimit -u`, or the container's limit on processes";
+pub(crate) const THREADS_HELP: &str =
+    "raise the limit on threads: `ulimit -u`, or the container's limit on processes";
 
 /// The remedy, if the system has refused a descriptor or a thread because of a limit.
 pub(crate) fn remedy(cause: &std::io::Error) -> Option<&'static str> {

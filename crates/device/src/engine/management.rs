@@ -11,6 +11,8 @@ use crate::net::Network;
 
 /// The paths that messages take in turn, so that a retry does not meet the same dead one.
 const PATHS: u16 = 8;
+const FAREWELLS_HELP: &str =
+    "a connection takes one, or one for each key: raise `ulimit -f` if it is set, or keep fewer keys";
 
 impl Engine {
     /// Runs `work` on the connection manager, then sends and reports whatever it has ready.
@@ -24,6 +26,12 @@ impl Engine {
         }
         while let Some(transmit) = self.agent.cm.poll_transmit() {
             self.send_management(now, &transmit);
+        }
+        if let Some(room) = self.resources.network.group.take_farewell_overflow() {
+            let text = format!(
+                "only {room} farewells fit in their file, so not every peer will hear of it if this process dies"
+            );
+            self.explain(self.settings.quiet, &text, FAREWELLS_HELP);
         }
         while let Some((id, route, peer)) = self.agent.cm.poll_silent() {
             self.on_silent_handshake(id, route, peer);

@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use super::Diagnosis;
+use crate::limits::{DESCRIPTORS_HELP, THREADS_HELP};
 
 /// Why a device cannot use the network. The message gives the cause, then a `help:` line with the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -73,7 +74,7 @@ pub enum NetError {
         "{what} cannot be encrypted, and with a key nothing is sent clear\nhelp: {instead}, or run without --key-file"
     )]
     CannotSeal { what: &'static str, instead: &'static str },
-    #[error("cannot {action}: {cause}\nhelp: {}", remedy(.cause))]
+    #[error("cannot {action}: {cause}\nhelp: {}", remedy(.action, .cause))]
     System { action: &'static str, cause: io::Error },
 }
 
@@ -106,9 +107,10 @@ impl NetError {
     }
 }
 
-fn remedy(cause: &io::Error) -> &'static str {
+fn remedy(action: &str, cause: &io::Error) -> &'static str {
     match cause.raw_os_error() {
-        Some(libc::EMFILE | libc::ETOOMANYREFS) => crate::limits::DESCRIPTORS_HELP,
+        Some(libc::EMFILE | libc::ETOOMANYREFS) => DESCRIPTORS_HELP,
+        Some(libc::EAGAIN) if action.starts_with("start ") => THREADS_HELP,
         Some(libc::EPERM | libc::EACCES) => "a sandbox or a security policy forbids it; allow it there",
         _ => "`veroce doctor` checks this host's set-up",
     }

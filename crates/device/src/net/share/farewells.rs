@@ -47,6 +47,7 @@ pub(super) struct Farewells {
     records: Slab<()>,
     by_id: HashMap<CommId, Vec<usize>>,
     room: usize,
+    has_overflowed: bool,
 }
 
 impl Farewells {
@@ -57,7 +58,12 @@ impl Farewells {
         let room = MAX_RECORDS.min(getrlimit(Resource::RLIMIT_FSIZE)?.0 as usize / RECORD_LEN);
         nix::unistd::ftruncate(&file, (room * RECORD_LEN) as i64)?;
         fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW))?;
-        Ok(Self { file, records: Slab::new(), by_id: HashMap::new(), room })
+        Ok(Self { file, records: Slab::new(), by_id: HashMap::new(), room, has_overflowed: false })
+    }
+
+    /// How many there is room for, if one has found none since this was last asked.
+    pub fn take_overflow(&mut self) -> Option<usize> {
+        std::mem::take(&mut self.has_overflowed).then_some(self.room)
     }
 
     /// Replaces a connection's farewells.
@@ -71,6 +77,7 @@ impl Farewells {
         while places.len() < farewells.len() && self.records.len() < self.room {
             places.push(self.records.insert(()));
         }
+        self.has_overflowed |= places.len() < farewells.len();
         for (&index, Farewell { source, destination, is_sealed, bytes }) in places.iter().zip(farewells) {
             let state = if *is_sealed { SEALED } else { CLEAR };
             write(index, &[&[state][..], &gid(*source), &gid(*destination), bytes].concat());

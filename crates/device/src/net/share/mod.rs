@@ -213,6 +213,11 @@ impl Group {
         self.farewells.set(id, farewells);
     }
 
+    /// How many farewells there is room for, if one has found none since this was last asked.
+    pub fn take_farewell_overflow(&mut self) -> Option<usize> {
+        self.farewells.take_overflow()
+    }
+
     /// Sets what the stand-in proves with that this process is only stopped.
     pub(super) fn set_credentials(&mut self, mut credentials: Vec<Credential>) {
         credentials.truncate(MAX_CREDENTIALS);
