@@ -8,6 +8,7 @@ mod datapath;
 mod descriptor;
 mod diagnosis;
 mod error;
+mod findings;
 mod fork_mark;
 mod frame;
 mod impair;
@@ -41,16 +42,17 @@ use veroce_wire::{Envelope, Protocol, Qpn};
 use self::batch::Batch;
 pub use self::counters::NetCounters;
 use self::datapath::Datapath;
-pub(crate) use self::descriptor::Descriptor;
+pub(crate) use self::descriptor::{Descriptor, FileId, forget_descriptors, open_event_fd};
 use self::diagnosis::Probes;
 pub(crate) use self::diagnosis::{Diagnosis, NAT_HELP};
 pub use self::error::NetError;
+pub(crate) use self::findings::Finding;
 use self::impair::Impairer;
 pub(crate) use self::inbox::{Datagram, Inbox, Timestamp};
 use self::input::Input;
 use self::inquirer::Inquirer;
 pub(crate) use self::inquirer::{News, Target};
-pub(crate) use self::inquiry::{Statement, Subject};
+pub(crate) use self::inquiry::Subject;
 pub use self::interface::Interface;
 use self::interface::Watch;
 pub(crate) use self::multicast::Membership;
@@ -117,7 +119,7 @@ impl Network {
             memberships,
             watch,
             probes: Probes::new(settings.key_file.is_some()),
-            inquirer: Inquirer::new(interface.index()),
+            inquirer: Inquirer::new(interface.index(), group.slot()),
             rings: Rings::new(interface, group.slot()).map_err(NetError::cannot("wait for local peers"))?,
             group,
         };
@@ -352,6 +354,9 @@ impl Network {
             return Some(Diagnosis::Keys(mismatch));
         }
         let refusal = self.output.last_error.filter(|(destination, _)| *destination == envelope.destination);
+        if refusal.is_some_and(|(_, errno)| errno == libc::EMFILE) {
+            return Some(Diagnosis::NoDescriptor);
+        }
         let refusal =
             refusal.and_then(|(_, errno)| Diagnosis::from_icmp(errno, envelope.protocol.udp_port()?));
         let heard = self.output.datapath.diagnose(now, envelope).or(refusal);

@@ -18,6 +18,9 @@ use crate::session::{Peer, Session};
 const RETRY: (Duration, Duration) = (Duration::from_millis(4), Duration::from_millis(250));
 /// Retries that are nearly due leave together, so that many handshakes share one pass over the table.
 const RETRY_SLACK: Duration = Duration::from_millis(1);
+/// A handshake is overdue at this try, after about 250 ms.
+const OVERDUE_TRY: u16 = 17;
+const MAX_OVERDUE: usize = 16;
 /// The next packet then starts another.
 const GIVE_UP: Duration = Duration::from_secs(5);
 const MAX_ATTEMPTS: usize = 16_384;
@@ -77,6 +80,8 @@ pub(super) struct Attempts {
     all: FxHashMap<Destination, Attempt>,
     by_id: FxHashMap<u32, Destination>,
     held_bytes: usize,
+    overdue: Vec<([IpAddr; 2], u8)>,
+    has_listener_news: bool,
     pub deadline: Option<Instant>,
 }
 
@@ -107,6 +112,23 @@ impl Sealer {
     /// Whether packets are waiting for a handshake.
     pub fn is_holding(&self) -> bool {
         self.attempts.held_bytes > 0
+    }
+
+    /// The slot that has just answered for a service, between our address and the peer's.
+    pub fn listener(&self, now: Instant, [local, remote]: [IpAddr; 2], service: u64) -> Option<u8> {
+        let found = self.listeners.get(&Destination { local, remote, target: Target::Service(service) });
+        found.filter(|(_, until)| now < *until).map(|&(slot, _)| slot)
+    }
+
+    /// Whether a listener has answered since this was last asked.
+    #[inline]
+    pub fn take_listener_news(&mut self) -> bool {
+        std::mem::take(&mut self.attempts.has_listener_news)
+    }
+
+    /// A handshake that has long had no answer: our address and the peer's, and the peer's slot.
+    pub fn poll_overdue(&mut self) -> Option<([IpAddr; 2], u8)> {
+        self.attempts.overdue.pop()
     }
 
     /// For a process that is ending: gives up every handshake, with the packets that wait for it, and every timer.
@@ -188,6 +210,11 @@ impl Sealer {
                     attempt.tries += 1;
                     let (envelope, message) = (attempt.envelope, attempt.initiator.message.clone());
                     let path = attempt.tries.wrapping_add(attempt.id as u16);
+                    if let (Target::Slot(slot), OVERDUE_TRY) = (destination.target, attempt.tries)
+                        && self.attempts.overdue.len() < MAX_OVERDUE
+                    {
+                        self.attempts.overdue.push(([destination.local, destination.remote], slot));
+                    }
                     self.send_message(&envelope, path, message);
                 }
                 _ => self.abandon(&destination),
@@ -244,6 +271,7 @@ impl Sealer {
         let is_lookup = matches!(destination.target, Target::Service(_));
         if is_lookup {
             self.listeners.insert(destination, (peer.slot, now + LISTENER_LIFE));
+            self.attempts.has_listener_news = true;
         }
         // Connecting again and again to one process must not push out the sessions that its packets are on.
         let is_good =
