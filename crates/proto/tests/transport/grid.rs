@@ -101,6 +101,14 @@ fn heavy_noise_behind_a_shallow_buffer_is_not_taken_for_a_flood() {
     check(lossy(0..24, 5, false).map(|cell| Cell { megabits: 170, ..cell }));
 }
 
+/// Such a path looks like a crowd's full buffer, but for the probes that it loses.
+#[test]
+fn noise_behind_a_shallow_buffer_draws_no_deep_drains() {
+    let cells = lossy(0..4, 1, false).map(|cell| Cell { megabits: 1000, loss: 0.02, ..cell });
+    let mean = cells.map(|cell| cell.share()).sum::<f64>() / 4.0;
+    assert!(mean > 0.95, "{mean}");
+}
+
 /// They spare probes, as a crowd's overflow does. In this cell the round trip wavers too, and most of a second is lost.
 #[test]
 fn bit_errors_are_not_long_taken_for_a_crowd() {

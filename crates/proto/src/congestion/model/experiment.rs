@@ -52,7 +52,11 @@ impl Model {
         } else {
             arrived
         };
-        let has_lost = !self.loss.is_quiet() || cause.suspect().lost > 0.0 || last.lost > 0.0;
+        // Noise that probes bear out is no crowd's overflow.
+        let has_lost = match self.loss.is_quiet() {
+            true => cause.suspect().lost > 0.0 || last.lost > 0.0,
+            false => self.crowd.probes.share() < self.loss.noise.max(cause.suspect().share()),
+        };
         let dips = matches!(cause, Cause::Joint | Cause::Startup(_))
             && has_lost
             && last.detour < self.path.resolution
