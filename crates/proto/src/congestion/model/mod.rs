@@ -277,9 +277,11 @@ impl Algorithm for Model {
                 drain.window.max(self.scale.least_window / 2.0).max(self.scale.flight_to_outlast(loss))
             }
         };
-        let window = window.min(self.restart_window);
-        let is_measured = self.path.min_rtt < f64::MAX;
-        Limit { window: window as u64, rate: is_measured.then(|| Rate::from_bps((8.0 * self.rate()) as u64)) }
+        let least = self.short_packets.least_flight(&self.scale, self.path.min_rtt);
+        let window = window.min(self.restart_window).max(least);
+        let rate = (self.path.min_rtt < f64::MAX)
+            .then(|| if least > 0.0 { self.rate().max(self.scale.least_rate()) } else { self.rate() });
+        Limit { window: window as u64, rate: rate.map(|rate| Rate::from_bps((8.0 * rate) as u64)) }
     }
 
     fn on_ack(&mut self, now: Instant, ack: &Ack) {

@@ -36,13 +36,20 @@ impl ShortPackets {
         let is_short = 2.0 * self.mean_len < self.charge.min(scale.packet);
         if is_short { (LIGHT_BYTES * self.charge / self.mean_len).min(scale.capacity) } else { 0.0 }
     }
+
+    /// The part of that which the least rate needs on a path of this round trip. Nothing is gained by cutting it, and
+    /// a few Read requests may stand for all that the link carries.
+    #[inline]
+    pub fn least_flight(&self, scale: &Scale, rtt: f64) -> f64 {
+        self.light_flight(scale) * (scale.least_rate() * rtt / LIGHT_BYTES).min(1.0)
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
 
-    use crate::congestion::{Ack, Choice, Environment};
+    use crate::congestion::{Ack, Choice, Environment, Loss, LossCause};
     use crate::{Instant, Mtu, Platform};
 
     /// The share of rounds in which `clients` that each have one packet of `len` in flight would have been held back.
@@ -66,6 +73,38 @@ mod tests {
             model.on_ack(sent + round, &ack);
         }
         f64::from(held) / f64::from(ROUNDS)
+    }
+
+    #[test]
+    fn loss_on_a_long_path_does_not_hold_back_a_few_requests() {
+        let (platform, round) = (Platform::default(), Duration::from_millis(100));
+        let environment = Environment { platform, mtu: Mtu::MAX, contexts: 1 };
+        let mut model = "model".parse::<Choice>().unwrap().build(&environment);
+        let (bytes, charge) = (64, u64::from(platform.packet_charge));
+        let mut random = fastrand::Rng::with_seed(0);
+        for count in 0..2000 {
+            let sent = Instant::ZERO + round / 12 * count;
+            if random.u8(..10) < 3 {
+                model.on_loss(sent + round, &Loss { bytes, discarded: 0, sent, cause: LossCause::Hole });
+                continue;
+            }
+            let ack = Ack {
+                bytes,
+                packets: 1,
+                sent,
+                in_flight: 12 * charge,
+                rtt: Some(round),
+                detour: Duration::ZERO,
+                marked: false,
+                was_window_full: true,
+                was_paced: false,
+            };
+            model.on_ack(sent + round, &ack);
+            let limit = model.limit();
+            let requests =
+                (limit.window / charge).min(limit.rate.unwrap().bytes_in(round) / u64::from(bytes));
+            assert!(count < 200 || requests >= 100, "{count}: {requests}");
+        }
     }
 
     #[test]
