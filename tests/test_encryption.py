@@ -456,7 +456,7 @@ def sealed_inquiry(host, statement, subject):
 def inquiry(host, statement, subject):
     """A clear one."""
     mad = b"\x01\x0f\x01\x03".ljust(32, b"\0") + inquiry_fields(host, statement, subject)
-    return rocev2(host, struct.pack(">BxHIIII", 0x64, 0xFFFF, 1, 0, 0x8001_0000, 1) + mad.ljust(256, b"\0"))
+    return rocev2(host, struct.pack(">BxHIIII", 0x64, 0xFFFF, 1, 0, 0x7665_726F, 1) + mad.ljust(256, b"\0"))
 
 
 def test_with_a_key_clear_findings_are_counted_and_not_believed(host):

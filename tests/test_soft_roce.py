@@ -203,3 +203,5 @@ def test_a_mismatch_of_protocols_names_the_option(link):
     server.wait_until(connected, "the server listened")
     assert clients[-1].returncode != 0
     assert "--protocol rocev2" in clients[-1].stderr
+    # We have asked why it was silent, with datagrams too long for its QP 1. Its CM must have survived.
+    run_program(link, "rdma_client")

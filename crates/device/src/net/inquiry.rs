@@ -1,7 +1,7 @@
 //! What a process asks the stand-in at a silent peer's address, and what it is told.
 //!
-//! Both are management datagrams of a vendor's class, sent to QP 1 on UDP port 4791, which a card drops. The answer
-//! goes back to the port that the inquiry came from, so it returns even through NAT. It is as long as the
+//! Both are management datagrams of a vendor's class, sent to QP 1 on UDP port 4791 with a Q_Key that a card drops.
+//! The answer goes back to the port that the inquiry came from, so it returns even through NAT. It is as long as the
 //! inquiry, so that it tests the way back and amplifies nothing.
 //!
 //! With a key, the same fields follow a sealed packet's header instead. They are neither encrypted nor, but for a
@@ -22,6 +22,9 @@ const PREAMBLE: [u8; 4] = [1, 0x0F, 1, 3];
 /// The fields start after the common header and the two ids by which the kernel steers, which are zero.
 const BODY: usize = 32;
 const MAGIC: &[u8; 6] = b"veroce";
+/// Not QP 1's own. With that, an inquiry longer than a management datagram would overrun a receive request of Linux's,
+/// which fails its QP 1, and with it the whole host's connection manager.
+const INQUIRY_QKEY: u32 = u32::from_be_bytes(*b"vero");
 const HEADERS_LEN: usize = Bth::LEN + 8;
 const SEALED_HEADER: sealed::Header = sealed::Header {
     kind: Kind::Inquiry,
@@ -131,7 +134,7 @@ impl Inquiry {
         }
         let mut mad = [&PREAMBLE[..], &[0; BODY - PREAMBLE.len()], &fields].concat();
         mad.resize(len - HEADERS_LEN - icrc::LEN, 0);
-        management_packet(envelope, &mad)
+        packet_for_qp1(envelope, INQUIRY_QKEY, &mad)
     }
 
     /// Does not check the ICRC, which NAT breaks.
@@ -140,7 +143,9 @@ impl Inquiry {
         let fields = if has_sealed_header {
             packet.get(sealed::Header::LEN..Self::SHORTEST)?
         } else {
-            management_payload(packet).filter(|mad| mad.starts_with(&PREAMBLE))?.get(BODY..MAD_LEN)?
+            payload_for_qp1(packet, INQUIRY_QKEY)
+                .filter(|mad| mad.starts_with(&PREAMBLE))?
+                .get(BODY..MAD_LEN)?
         };
         let ([statement, echo_to], body) = fields.strip_prefix(MAGIC)?.split_first_chunk()?;
         let long = |at: usize| body[at..].first_chunk().copied().map(u64::from_be_bytes);
@@ -174,7 +179,11 @@ fn datagram_opcode() -> Opcode {
 
 /// A sealed RoCEv2 packet for QP 1, to send from an unconnected socket, whose IPv4 ID is 0.
 pub(super) fn management_packet(envelope: &Envelope, mad: &[u8]) -> Vec<u8> {
-    let deth = Deth { qkey: QKEY, source_qp: Qpn::MANAGEMENT };
+    packet_for_qp1(envelope, QKEY, mad)
+}
+
+fn packet_for_qp1(envelope: &Envelope, qkey: u32, mad: &[u8]) -> Vec<u8> {
+    let deth = Deth { qkey, source_qp: Qpn::MANAGEMENT };
     let header = Header { deth, ..Header::new(datagram_opcode(), Qpn::MANAGEMENT, Psn::new(0)) };
     let mut packet = header.to_packet(Protocol::RoceV2, mad);
     icrc::seal(envelope, 0, &mut packet);
@@ -183,10 +192,14 @@ pub(super) fn management_packet(envelope: &Envelope, mad: &[u8]) -> Vec<u8> {
 
 /// What a packet for QP 1 carries.
 pub(super) fn management_payload(packet: &[u8]) -> Option<&[u8]> {
+    payload_for_qp1(packet, QKEY)
+}
+
+fn payload_for_qp1(packet: &[u8], qkey: u32) -> Option<&[u8]> {
     let Packet { header, payload } = Packet::parse(Protocol::RoceV2, packet).ok()?;
     let is_management = header.bth.dest_qp == Qpn::MANAGEMENT
         && header.bth.opcode == datagram_opcode()
-        && header.deth.qkey == QKEY;
+        && header.deth.qkey == qkey;
     is_management.then_some(payload)
 }
 
